@@ -1,0 +1,44 @@
+"""Multi-token prediction: the same text from a language model, sooner."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mtp.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from mtp.checkpoint.loading import load_head
+    from mtp.decode.drafter import Drafter
+    from mtp.decode.generation import generate
+    from mtp.head.config import HeadConfig
+    from mtp.head.module import Head
+    from mtp.head.vocabulary import count_draft_vocab
+
+__all__ = [
+    "CheckpointError",
+    "Drafter",
+    "Head",
+    "HeadConfig",
+    "count_draft_vocab",
+    "generate",
+    "load_head",
+]
+
+# Imported on first use, so that `mtp --help` doesn't wait for torch.
+_MODULES = {
+    "Drafter": "mtp.decode.drafter",
+    "Head": "mtp.head.module",
+    "HeadConfig": "mtp.head.config",
+    "count_draft_vocab": "mtp.head.vocabulary",
+    "generate": "mtp.decode.generation",
+    "load_head": "mtp.checkpoint.loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'mtp' has no attribute {name!r}")
+    return getattr(import_module(_MODULES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
