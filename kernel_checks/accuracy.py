@@ -1,0 +1,145 @@
+"""Judge a result against the same mathematics, written out plainly and apart from the product.
+
+The plain version is run twice: in fp64 for the exact answer, and in the example's own dtype for
+the error that unfused torch makes. A result may have at most 1.25 times that error.
+"""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernel_checks.examples import STAGES, Example
+
+ALLOWED_RATIO = 1.25
+# In fp32 both errors are a few roundings, and their ratio is luck.
+_FP32_NOISE = 1e-6
+
+
+def _norm(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
+    if gain is None:
+        return x
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return (wide / (wide.square().mean(-1, keepdim=True) + eps).sqrt()).to(x.dtype) * gain
+
+
+def _linear(x: Tensor, a: SimpleNamespace) -> Tensor:
+    weight = a.weight
+    if a.weight_scale is not None:
+        weight = (weight.double() * a.weight_scale[:, None]).to(x.dtype)
+    out: Tensor = x @ weight.T
+    return out if getattr(a, "bias", None) is None else out + a.bias
+
+
+def _norm_concat_linear(a: SimpleNamespace) -> list[Tensor]:
+    embeds = a.embeds if a.positions is None else a.embeds * (a.positions != 0)[..., None]
+    halves = _norm(embeds, a.embed_gain, a.eps), _norm(a.hidden, a.hidden_gain, a.eps)
+    return [_linear(torch.cat(halves, -1), a)]
+
+
+def _written(a: SimpleNamespace) -> Tensor:
+    kept: Tensor = (a.positions >= 0) & (a.positions < a.key_cache.shape[2])
+    return kept
+
+
+def _norm_qkv_rope(a: SimpleNamespace) -> list[Tensor]:
+    """Return the queries, keys and values of the tokens that are written."""
+    _, kv_heads, _, size = a.key_cache.shape
+    qkv = _linear(_norm(a.x, a.gain, a.eps), a)[_written(a)].unflatten(-1, (-1, size))
+    q, k, v = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+    cos, sin = a.cos_sin[a.positions[_written(a)], None].to(q.dtype).chunk(2, -1)
+    left = slice(0, size, 2) if a.interleaved else slice(0, size // 2)
+    right = slice(1, size, 2) if a.interleaved else slice(size // 2, size)
+    for x in (q, k):
+        x[..., left], x[..., right] = (
+            x[..., left] * cos - x[..., right] * sin,
+            x[..., left] * sin + x[..., right] * cos,
+        )
+    return [q, k, v]
+
+
+def _cache_attention(a: SimpleNamespace) -> list[Tensor]:
+    out = torch.zeros_like(a.q)
+    for sequence, positions in enumerate(a.positions.tolist()):
+        for token, position in enumerate(positions):
+            if position >= 0:
+                keys = a.key_cache[sequence, :, : position + 1]
+                values = a.value_cache[sequence, :, : position + 1]
+                q = a.q[sequence, token].unflatten(0, (len(keys), -1))
+                weights = (q @ keys.mT * q.shape[-1] ** -0.5).softmax(-1)
+                out[sequence, token] = (weights @ values).flatten(0, 1)
+    return [out.flatten(2)]
+
+
+def _linear_residual(a: SimpleNamespace) -> list[Tensor]:
+    return [_linear(a.x, a) + a.residual]
+
+
+def _norm_swiglu(a: SimpleNamespace) -> list[Tensor]:
+    gate, up = _linear(_norm(a.x, a.gain, a.eps), a).chunk(2, -1)
+    return [gate * gate.sigmoid() * up]
+
+
+def _norm_argmax(a: SimpleNamespace) -> list[Tensor]:
+    """Return the normed input and all the logits."""
+    normed = _norm(a.x, a.gain, a.eps)
+    logits = _linear(normed, a) * a.logit_scale
+    return [normed, logits if a.logit_cap is None else (logits / a.logit_cap).tanh() * a.logit_cap]
+
+
+_PLAIN: dict[str, Callable[[SimpleNamespace], list[Tensor]]] = {
+    "norm_concat_linear": _norm_concat_linear,
+    "norm_qkv_rope": _norm_qkv_rope,
+    "cache_attention": _cache_attention,
+    "linear_residual": _linear_residual,
+    "norm_swiglu": _norm_swiglu,
+    "norm_argmax": _norm_argmax,
+}
+
+
+def _assert_near(result: Tensor, unfused: Tensor, exact: Tensor, ratio: float) -> None:
+    assert (result.shape, result.dtype) == (unfused.shape, unfused.dtype)
+    error, baseline = ((x.double() - exact).norm().item() for x in (result, unfused))
+    # Over a handful of values, unfused torch may round well by chance.
+    slack = _FP32_NOISE + (torch.finfo(result.dtype).eps if result.numel() < 32 else 0)
+    allowed = ratio * baseline + slack * exact.norm().item()
+    assert allowed < float("inf"), "unfused torch overflows, so there is nothing to compare with"
+    assert error <= allowed, f"the error is {error:.3g}, and unfused torch's {baseline:.3g}"
+
+
+def _assert_best(
+    token: Tensor, probability: Tensor, ids: Tensor | None, unfused: Tensor, exact: Tensor
+) -> None:
+    """Allow a runner-up only where rounding could change the order of the logits."""
+    assert (token.shape, token.dtype) == (exact.shape[:-1], torch.int64)
+    assert (probability.shape, probability.dtype) == (exact.shape[:-1], torch.float32)
+    ids = torch.arange(exact.shape[-1], device=exact.device) if ids is None else ids
+    margin = 2 * ALLOWED_RATIO * (unfused.double() - exact).abs().amax(-1) + 10 * _FP32_NOISE
+    chosen = exact.masked_fill(ids != token[..., None], float("-inf")).amax(-1)
+    assert (chosen >= exact.amax(-1) - margin).all(), "a token is not the best"
+    error = probability.double().log() - exact.log_softmax(-1).amax(-1)
+    assert (error.abs() <= margin).all(), "a probability is wrong"
+
+
+def assert_accurate(example: Example, result: Any, ratio: float = ALLOWED_RATIO) -> None:
+    """Raise an AssertionError unless `result`, and any cache write, is right for the example."""
+    plain, given = _PLAIN[STAGES[example.stage][0]], SimpleNamespace(**example.arguments)
+    wide = {
+        name: value.double()
+        for name, value in example.arguments.items()
+        if isinstance(value, Tensor) and value.is_floating_point()
+    }
+    unfused, exact = plain(given), plain(SimpleNamespace(**example.arguments | wide))
+    results = [result]
+    if example.stage == "argmax":
+        _assert_best(result[1], result[2], given.token_ids, unfused.pop(), exact.pop())
+        results = [result[0]]
+    elif example.stage == "qkv":
+        assert result.isfinite().all()
+        sequence, token = _written(given).nonzero(as_tuple=True)
+        slots = (sequence, slice(None), given.positions[sequence, token])
+        results = [result[sequence, token], given.key_cache[slots], given.value_cache[slots]]
+    for tensors in zip(results, unfused, exact, strict=True):
+        _assert_near(*tensors, ratio)

@@ -1,0 +1,103 @@
+"""Compile the launches of a draft step for GPUs that are not here, and report on the code."""
+
+import argparse
+import itertools
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from kernel_checks.compile_without_gpu import SHARED_LIMITS, TARGETS, Report, compile_without_gpu
+from kernel_checks.examples import SHAPES, STAGES, Shape, make_example
+
+
+@dataclass(frozen=True)
+class Case:
+    """One call to compile. The fields are those of `make_example` and `Example.launch`."""
+
+    target: str
+    stage: str
+    shape: Shape
+    rows: int
+    dtype: torch.dtype = torch.bfloat16
+    int8: bool = False
+    options: bool = False
+    tiles: object = None
+
+
+def compile_case(case: Case) -> list[Report]:
+    """Compile each launch of a case, in this process, which must not be interpreting."""
+    example = make_example(
+        case.stage,
+        case.shape,
+        tokens=case.rows,
+        dtype=case.dtype,
+        device="meta",
+        int8=case.int8,
+        options=case.options,
+    )
+    with compile_without_gpu(case.target) as reports:
+        example.launch(case.tiles)
+    return reports
+
+
+def compile_in_subprocess(cases: Sequence[Case]) -> list[list[Report]]:
+    """Compile cases in a fresh process, so that this one may use the interpreter."""
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", f"import {__name__} as module; module.serve()"]
+    output = subprocess.check_output(command, input=pickle.dumps(list(cases)), env=environment)
+    reports: list[list[Report]] = pickle.loads(output)
+    return reports
+
+
+def serve() -> None:
+    """Be the other end of `compile_in_subprocess`."""
+    with os.fdopen(os.dup(1), "wb") as results:
+        os.dup2(2, 1)  # whatever the compilers print must stay out of the results
+        pickle.dump([compile_case(case) for case in pickle.load(sys.stdin.buffer)], results)
+
+
+def faults(target: str, report: Report) -> list[str]:
+    """List what is wrong with a launch whose sizes are multiples of 16."""
+    checks = {
+        "spills": report.spill_bytes > 0,
+        "too much shared memory": report.shared_bytes > SHARED_LIMITS[target],
+        "narrow loads": report.stream_load_bits not in (None, 128),
+    }
+    return [fault for fault, found in checks.items() if found]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--targets", nargs="+", choices=TARGETS, default=["sm90"])
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["ernie-21b"])
+    parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES))
+    parser.add_argument("--rows", nargs="+", type=int, default=[1, 16])
+    dtypes = ("bfloat16", "float16", "float32")
+    parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=["bfloat16"])
+    parser.add_argument("--int8", action="store_true", help="use int8 weights")
+    parser.add_argument("--options", action="store_true", help="add biases, a logit cap and so on")
+    args = parser.parse_args()
+
+    line = "{:7}{:13}{:9}{:>5}  {:10}{:23}{:>9}{:>7}{:>8}{:>10}  {:12}{}".format
+    header = "target,shape,dtype,rows,stage,kernel,registers,spills,shared,load bits,tensor core,"
+    print(line(*header.split(",")))
+    failed = False
+    for key in itertools.product(args.targets, args.shapes, args.dtypes, args.rows, args.stages):
+        target, shape, dtype, rows, stage = key
+        weights = (getattr(torch, dtype), args.int8, args.options)
+        for report in compile_case(Case(target, stage, SHAPES[shape], rows, *weights)):
+            found = faults(target, report)
+            failed = failed or bool(found)
+            usage = (report.registers, report.spill_bytes, report.shared_bytes)
+            code = (report.stream_load_bits or "-", report.tensor_core or "-")
+            print(line(*key, report.kernel, *usage, *code, ", ".join(found).upper()), flush=True)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

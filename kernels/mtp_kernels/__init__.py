@@ -1,0 +1,23 @@
+"""The operations of a multi-token-prediction draft step, in Triton and in plain torch.
+
+Each operation's module checks the arguments and holds the torch path. Its kernel and launcher are
+in the module of the same name under `triton_ops`, which is imported only when it is needed.
+"""
+
+from mtp_kernels.argmax import norm_argmax
+from mtp_kernels.attention import cache_attention
+from mtp_kernels.concat import norm_concat_linear
+from mtp_kernels.qkv import norm_qkv_rope
+from mtp_kernels.quantize import quantize_rows
+from mtp_kernels.residual import linear_residual
+from mtp_kernels.swiglu import norm_swiglu
+
+__all__ = [
+    "cache_attention",
+    "linear_residual",
+    "norm_argmax",
+    "norm_concat_linear",
+    "norm_qkv_rope",
+    "norm_swiglu",
+    "quantize_rows",
+]

@@ -1,0 +1,61 @@
+"""The head's input: two RMSNorms, a concatenation and a projection."""
+
+import torch
+from torch import Tensor
+
+from mtp_kernels.backend import Backend, resolve_backend
+from mtp_kernels.torch_linear import linear
+from mtp_kernels.validation import check_activations, check_tensor, check_weight
+
+
+def norm_concat_linear(
+    embeds: Tensor,
+    hidden: Tensor,
+    embed_gain: Tensor,
+    hidden_gain: Tensor,
+    weight: Tensor,
+    eps: float,
+    positions: Tensor | None = None,
+    backend: Backend = "auto",
+    *,
+    weight_scale: Tensor | None = None,
+) -> Tensor:
+    """Return `concat(rmsnorm(embeds) * embed_gain, rmsnorm(hidden) * hidden_gain) @ weight.T`.
+
+    `embeds`, `hidden` and the result are [..., H], the gains [H] and `weight` [H, 2H].
+    Where `positions` [...] is 0, that row's embedding counts as zero.
+    """
+    check_activations("embeds", embeds)
+    size = embeds.shape[-1]
+    check_tensor("hidden", hidden, embeds.shape, embeds)
+    check_tensor("embed_gain", embed_gain, (size,), embeds)
+    check_tensor("hidden_gain", hidden_gain, (size,), embeds)
+    if weight.shape != (size, 2 * size):
+        raise ValueError(f"weight must have shape {[size, 2 * size]}, got {list(weight.shape)}")
+    check_weight(weight, weight_scale, 2 * size, embeds)
+    check_tensor("positions", positions, embeds.shape[:-1], embeds, (torch.int64, torch.int32))
+
+    tensors = (embeds, hidden, embed_gain, hidden_gain, weight, weight_scale, positions)
+    if resolve_backend(backend, *tensors) == "torch":
+        return _reference(*tensors, eps)
+    from mtp_kernels.triton_ops.concat import operation
+
+    out: Tensor = operation(*tensors, eps)
+    return out
+
+
+def _reference(
+    embeds: Tensor,
+    hidden: Tensor,
+    embed_gain: Tensor,
+    hidden_gain: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor | None,
+    positions: Tensor | None,
+    eps: float,
+) -> Tensor:
+    embeds = torch.rms_norm(embeds, embed_gain.shape, embed_gain, eps)
+    hidden = torch.rms_norm(hidden, hidden_gain.shape, hidden_gain, eps)
+    if positions is not None:
+        embeds = embeds.masked_fill((positions == 0).unsqueeze(-1), 0)
+    return linear(torch.cat((embeds, hidden), dim=-1), weight, weight_scale)

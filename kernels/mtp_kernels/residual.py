@@ -1,0 +1,34 @@
+"""A projection added to the residual stream: the attention's output, and the MLP's."""
+
+from torch import Tensor
+
+from mtp_kernels.backend import Backend, resolve_backend
+from mtp_kernels.torch_linear import linear
+from mtp_kernels.validation import check_activations, check_tensor, check_weight
+
+
+def linear_residual(
+    x: Tensor,
+    weight: Tensor,
+    residual: Tensor,
+    *,
+    bias: Tensor | None = None,
+    weight_scale: Tensor | None = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """Return `residual + x @ weight.T + bias` as a new tensor.
+
+    `x` is [..., in], `weight` [out, in], `bias` [out], and `residual` and the result [..., out].
+    """
+    check_activations("x", x)
+    outputs = check_weight(weight, weight_scale, x.shape[-1], x)
+    check_tensor("residual", residual, (*x.shape[:-1], outputs), x)
+    check_tensor("bias", bias, (outputs,), x)
+
+    tensors = (x, weight, weight_scale, bias, residual)
+    if resolve_backend(backend, *tensors) == "torch":
+        return residual + linear(x, weight, weight_scale, bias)
+    from mtp_kernels.triton_ops.residual import operation
+
+    out: Tensor = operation(*tensors)
+    return out

@@ -1,0 +1,5 @@
+"""The Triton side of each operation. Importing any module here imports Triton.
+
+Each operation's module has its kernels, `launch`, which trusts its arguments and accepts tiles,
+and `operation`, the torch custom operation that calls `launch` with the table's tiles.
+"""

@@ -1,0 +1,181 @@
+"""`cache_attention`: all the queries of one key/value head share a single pass over its slots.
+
+The number of splits is fixed by the capacity, but each takes its share of the slots really in
+use, so a short context in a large cache is spread over the GPU as well as a long one.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mtp_kernels.triton_ops.layout import cache_arguments, unit_stride
+from mtp_kernels.triton_ops.runtime import COMPILER_OPTIONS, launching_on
+from mtp_kernels.triton_ops.tiles import AttentionTiles, choose_attention_tiles
+
+
+@triton.jit(do_not_specialize=["positions_ptr", "positions_batch_stride", "positions_token_stride"])
+def attention_kernel(
+    q_ptr,
+    keys_ptr,
+    values_ptr,
+    positions_ptr,
+    out_ptr,
+    log_mass_ptr,
+    q_batch_stride,
+    q_token_stride,
+    q_head_stride,
+    keys_batch_stride,
+    keys_head_stride,
+    keys_slot_stride,
+    keys_dim_stride,
+    values_batch_stride,
+    values_head_stride,
+    values_slot_stride,
+    values_dim_stride,
+    positions_batch_stride,
+    positions_token_stride,
+    tokens,
+    capacity,
+    log2_scale,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_S: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+):
+    """Store one split's attention in out [B, S, heads, splits, D], and log2 of its mass."""
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    query_tiles = tl.cdiv(tokens * GROUP, BLOCK_Q)
+    context = (tl.program_id(0) // query_tiles).to(tl.int64)
+    batch, kv_head = context // KV_HEADS, context % KV_HEADS
+    queries = tl.program_id(0) % query_tiles * BLOCK_Q + tl.arange(0, BLOCK_Q)
+    token, head = (queries // GROUP).to(tl.int64), kv_head * GROUP + queries % GROUP
+    dims = tl.arange(0, BLOCK_D).to(tl.int64)[None, :]
+    query_mask, dim_mask = token < tokens, dims < HEAD_DIM
+    mask = query_mask[:, None] & dim_mask
+
+    positions_ptr += batch * positions_batch_stride
+    positions = tl.load(positions_ptr + token * positions_token_stride, query_mask, -1)
+    q_rows = q_ptr + batch * q_batch_stride + token * q_token_stride + head * q_head_stride
+    q = tl.load(q_rows[:, None] + dims, mask, 0.0)
+    lengths = (tl.minimum(tl.maximum(positions, -1), capacity - 1) + 1).to(tl.int32)
+    longest = tl.max(lengths)
+    share = tl.cdiv(longest, splits * BLOCK_S) * BLOCK_S
+    end = tl.minimum((split + 1) * share, longest)
+
+    keys_ptr += batch * keys_batch_stride + kv_head * keys_head_stride + dims * keys_dim_stride
+    values_ptr += (
+        batch * values_batch_stride + kv_head * values_head_stride + dims * values_dim_stride
+    )
+    best = tl.full((BLOCK_Q,), -1e30, tl.float32)  # finite, as -inf minus -inf is NaN
+    mass = tl.zeros((BLOCK_Q,), tl.float32)
+    out = tl.zeros((BLOCK_Q, BLOCK_D), tl.float32)
+    for start in range(split * share, end, BLOCK_S):
+        slots = start + tl.arange(0, BLOCK_S)
+        index, live = slots.to(tl.int64)[:, None], (slots < end)[:, None] & dim_mask
+        keys = tl.load(keys_ptr + index * keys_slot_stride, live, 0.0)
+        values = tl.load(values_ptr + index * values_slot_stride, live, 0.0)
+        scores = tl.dot(q, tl.trans(keys), input_precision="ieee") * log2_scale
+        scores = tl.where(slots[None, :] < lengths[:, None], scores, float("-inf"))
+        higher = tl.maximum(best, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - higher[:, None]), tl.exp2(best - higher)
+        mass = mass * decay + tl.sum(weights, 1)
+        out = tl.dot(weights.to(q.dtype), values, out * decay[:, None], input_precision="ieee")
+        best = higher
+
+    empty = mass == 0
+    mass = tl.where(empty, 1.0, mass)
+    out = tl.where(empty[:, None], 0.0, out / mass[:, None])
+    parts = ((batch * tokens + token) * (KV_HEADS * GROUP) + head) * splits + split
+    tl.store(out_ptr + parts[:, None] * HEAD_DIM + dims, out, mask)
+    if log_mass_ptr is not None:
+        tl.store(log_mass_ptr + parts, best + tl.log2(mass), query_mask)
+
+
+@triton.jit
+def merge_splits_kernel(
+    parts_ptr,
+    log_mass_ptr,
+    out_ptr,
+    splits,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+):
+    """Average one query's splits by their masses. If all are empty, that averages zeros."""
+    query = tl.program_id(0).to(tl.int64)
+    split, dims = tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_D)
+    parts = query * splits + split
+    log_mass = tl.load(log_mass_ptr + parts, split < splits, float("-inf"))
+    mask = (split < splits)[:, None] & (dims < HEAD_DIM)[None, :]
+    outs = tl.load(parts_ptr + parts[:, None] * HEAD_DIM + dims[None, :], mask, 0.0)
+    weights = tl.exp2(log_mass - tl.max(log_mass))
+    out = tl.sum(outs * weights[:, None], 0) / tl.sum(weights)
+    tl.store(out_ptr + query * HEAD_DIM + dims, out, dims < HEAD_DIM)
+
+
+def launch(
+    q: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    positions: Tensor,
+    tiles: AttentionTiles | None = None,
+) -> Tensor:
+    out = _empty_result(q)
+    if out.numel() == 0:
+        return out
+    q = unit_stride(q)
+    batch, tokens, heads, head_dim = q.shape
+    kv_heads = key_cache.shape[1]
+    group, queries = heads // kv_heads, batch * tokens * heads
+    tiles = tiles or choose_attention_tiles(q, key_cache)
+    block_d = max(triton.next_power_of_2(head_dim), 16)
+    parts, log_mass = out, None
+    if tiles.splits > 1:
+        parts = q.new_empty(queries, tiles.splits, head_dim, dtype=torch.float32)
+        log_mass = q.new_empty(queries, tiles.splits, dtype=torch.float32)
+    attention_kernel[(batch * kv_heads * triton.cdiv(tokens * group, tiles.queries), tiles.splits)](
+        **cache_arguments(key_cache, value_cache),
+        q_ptr=q,
+        positions_ptr=positions,
+        out_ptr=parts,
+        log_mass_ptr=log_mass,
+        q_batch_stride=q.stride(0),
+        q_token_stride=q.stride(1),
+        q_head_stride=q.stride(2),
+        positions_batch_stride=positions.stride(0),
+        positions_token_stride=positions.stride(1),
+        tokens=tokens,
+        log2_scale=math.log2(math.e) / math.sqrt(head_dim),
+        GROUP=group,
+        BLOCK_Q=tiles.queries,
+        BLOCK_S=tiles.slots,
+        BLOCK_D=block_d,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+        **COMPILER_OPTIONS,
+    )
+    if tiles.splits > 1:
+        block_splits = triton.next_power_of_2(tiles.splits)
+        merge_splits_kernel[(queries,)](
+            parts, log_mass, out, tiles.splits, head_dim, block_splits, block_d, **COMPILER_OPTIONS
+        )
+    return out
+
+
+def _empty_result(q: Tensor, *_: object) -> Tensor:
+    batch, tokens, heads, head_dim = q.shape
+    return q.new_empty(batch, tokens, heads * head_dim)
+
+
+@torch.library.custom_op("mtp_kernels::cache_attention", mutates_args=())
+def operation(q: Tensor, key_cache: Tensor, value_cache: Tensor, positions: Tensor) -> Tensor:
+    with launching_on(q):
+        return launch(q, key_cache, value_cache, positions)
+
+
+operation.register_fake(_empty_result)

@@ -1,0 +1,203 @@
+"""The product that five of the operations share: `(rmsnorm(x) * gain) @ weight.T` for one tile.
+
+Each program streams its own rows of the weight exactly once. The norm's statistics are gathered
+in that same loop and applied to the fp32 sums afterwards, so the weight never waits for them.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mtp_kernels.quantize import dequantize_rows
+from mtp_kernels.triton_ops.layout import as_rows, unit_stride
+from mtp_kernels.triton_ops.norm import rms_norm
+from mtp_kernels.triton_ops.runtime import COMPILER_OPTIONS, register_option
+from mtp_kernels.triton_ops.tiles import Tiles
+
+
+@triton.jit
+def tile_indices(n_rows, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+    """Return this program's rows and columns. Programs that share weights are neighbours."""
+    row_tiles = tl.cdiv(n_rows, BLOCK_M)
+    rows = tl.program_id(0) % row_tiles * BLOCK_M + tl.arange(0, BLOCK_M)
+    return rows.to(tl.int64), tl.program_id(0) // row_tiles * BLOCK_N + tl.arange(0, BLOCK_N)
+
+
+@triton.jit
+def split_pairs(tile):
+    """Return the even columns of a tile, and the odd ones."""
+    return tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)))
+
+
+@triton.jit
+def _to_fp32(weight):
+    if weight.dtype == tl.int8:
+        # Exact, by way of the bits of 1.5 * 2**23. The conversion instruction manages only 16
+        # values a cycle on a multiprocessor, about as many as the memory delivers.
+        wide = (weight.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
+    else:
+        wide = weight.to(tl.float32)
+    return wide
+
+
+@triton.jit
+def _vector_loop(
+    x_rows,
+    gain_ptr,
+    weight_rows,
+    col_mask,
+    INPUTS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+):
+    """Return one row's products [1, N] and its sum of squares [1], all in fp32."""
+    sums = tl.zeros((weight_rows.shape[0], BLOCK_K), tl.float32)
+    squares = tl.zeros((1, BLOCK_K), tl.float32)
+    for start in tl.range(0, INPUTS, BLOCK_K, num_stages=STAGES):
+        k = start + tl.arange(0, BLOCK_K)[None, :]
+        weight = tl.load(weight_rows[:, None] + k, col_mask[:, None] & (k < INPUTS), 0.0)
+        x = tl.load(x_rows[:, None] + k, k < INPUTS, 0.0).to(tl.float32)
+        if gain_ptr is not None:
+            squares += x * x
+            x *= tl.load(gain_ptr + k, k < INPUTS, 0.0).to(tl.float32)
+        sums += _to_fp32(weight) * x
+    return tl.sum(sums, 1)[None, :], tl.sum(squares, 1)
+
+
+@triton.jit
+def _matrix_loop(
+    x_rows,
+    gain_ptr,
+    weight_rows,
+    row_mask,
+    col_mask,
+    INPUTS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SPLITS: tl.constexpr,
+):
+    """Return a tile's products [M, N] and its rows' sums of squares [M].
+
+    The inputs are split among the program's warps, as the batch axis of the dot. That lets a tile
+    be narrow enough to fill the GPU, with neither atomics nor a buffer to clear.
+    """
+    dtype: tl.constexpr = x_rows.dtype.element_ty
+    SLICE: tl.constexpr = BLOCK_K // SPLITS
+    slices = tl.arange(0, SPLITS)[:, None, None] * SLICE + tl.arange(0, SLICE)[None, None, :]
+    sums = tl.zeros((SPLITS, x_rows.shape[0], weight_rows.shape[0]), tl.float32)
+    squares = tl.zeros((SPLITS, x_rows.shape[0]), tl.float32)
+    shrink = tl.full((SPLITS, x_rows.shape[0]), 1.0, tl.float32)
+    for start in range(0, INPUTS, BLOCK_K):
+        k = start + slices
+        inside = k < INPUTS
+        weight = tl.load(weight_rows[None, :, None] + k, col_mask[None, :, None] & inside, 0.0)
+        x = tl.load(x_rows[None, :, None] + k, row_mask[None, :, None] & inside, 0.0)
+        if gain_ptr is not None:
+            wide = x.to(tl.float32)
+            squares += tl.sum(wide * wide, 2)
+            if dtype == tl.float16:
+                # An outlier times its gain would overflow. Norm by the squares seen so far, and
+                # carry the sums over to that scale, as an online softmax does.
+                latest = tl.rsqrt(squares / INPUTS + 1e-20)
+                sums *= (latest / shrink)[:, :, None]
+                shrink = latest
+                wide *= shrink[:, :, None]
+            x = (wide * tl.load(gain_ptr + k, inside, 0.0).to(tl.float32)).to(dtype)
+        sums = tl.dot(x, tl.trans(weight.to(dtype), 0, 2, 1), sums, input_precision="ieee")
+    return tl.sum(sums / shrink[:, :, None], 0), tl.sum(squares, 0)
+
+
+@triton.jit
+def project(
+    x_rows,
+    gain_ptr,
+    weight_ptr,
+    scale_ptr,
+    weight_stride,
+    eps,
+    row_mask,
+    cols,
+    col_mask,
+    INPUTS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SPLITS: tl.constexpr,
+    STAGES: tl.constexpr,
+):
+    """Return the fp32 product [M, N] of the rows at `x_rows` [M] and the weight's rows `cols` [N].
+
+    Without a gain there is no norm. Without a weight, `x_rows` already holds the product.
+    """
+    if weight_ptr is None:
+        mask = row_mask[:, None] & col_mask[None, :]
+        out = tl.load(x_rows[:, None] + cols[None, :], mask, 0.0).to(tl.float32)
+    else:
+        if scale_ptr is not None:
+            scale = tl.load(scale_ptr + cols, col_mask, 0.0)
+        weight_rows = weight_ptr + cols.to(tl.int64) * weight_stride
+        if x_rows.shape[0] == 1:
+            out, squares = _vector_loop(
+                x_rows, gain_ptr, weight_rows, col_mask, INPUTS, BLOCK_K, STAGES
+            )
+        else:
+            out, squares = _matrix_loop(
+                x_rows, gain_ptr, weight_rows, row_mask, col_mask, INPUTS, BLOCK_K, SPLITS
+            )
+        if gain_ptr is not None:
+            out *= tl.rsqrt(squares / INPUTS + eps)[:, None]
+        if scale_ptr is not None:
+            out *= scale[None, :]
+    return out
+
+
+def tile_grid(rows: int, outputs: int, tiles: Tiles) -> tuple[int]:
+    """Return the grid of `tile_indices`. It is flat, as only the first axis may pass 65535."""
+    return (triton.cdiv(rows, tiles.rows) * triton.cdiv(outputs, tiles.outputs),)
+
+
+def tile_arguments(tiles: Tiles) -> dict[str, int]:
+    """Return the keyword arguments that give a kernel its tiles."""
+    return {
+        "BLOCK_M": tiles.rows,
+        "BLOCK_N": tiles.outputs,
+        "BLOCK_K": tiles.inputs,
+        "SPLITS": tiles.warps,
+        "STAGES": tiles.stages,
+        "num_warps": tiles.warps,
+        "num_stages": tiles.stages,
+        **COMPILER_OPTIONS,
+        **register_option(tiles.registers),
+    }
+
+
+def projection_arguments(
+    x: Tensor, gain: Tensor | None, weight: Tensor, scale: Tensor | None, eps: float, tiles: Tiles
+) -> dict[str, Any]:
+    """Return the keyword arguments of a kernel that calls `project` on `x` [..., inputs].
+
+    With library tiles, this computes the product and the kernel is given that instead.
+    """
+    x, gain, weight = as_rows(x), unit_stride(gain), unit_stride(weight)
+    operands = {"gain_ptr": gain, "weight_ptr": weight, "scale_ptr": unit_stride(scale)}
+    if tiles.library:
+        x = library_linear(x if gain is None else rms_norm(x, gain, eps), weight, scale)
+        operands = dict.fromkeys(operands)
+    return {
+        "x_ptr": x,
+        **operands,
+        "x_stride": x.stride(0),
+        "weight_stride": weight.stride(0),
+        "n_rows": x.shape[0],
+        "eps": eps,
+        "OUTPUTS": weight.shape[0],
+        "INPUTS": weight.shape[1],
+        **tile_arguments(tiles),
+    }
+
+
+def library_linear(x: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor:
+    """Multiply with cuBLAS, in `x`'s dtype even under autocast, as the kernels do."""
+    with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+        return F.linear(x, dequantize_rows(weight, scale, x.dtype))

@@ -1,0 +1,92 @@
+"""Launch settings, chosen from shapes alone, so that no call ever waits for a tuner.
+
+The sizes come from arithmetic and from the compiler's reports, not yet from timings. An H100 has
+132 multiprocessors and needs about 2 MB of loads in flight (3 TB/s for 700 ns) to run at its
+bandwidth, so even a 2560-row weight is cut into enough programs to hold that much.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from triton import cdiv, next_power_of_2
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """One program's share of a projection. The first four are powers of two."""
+
+    rows: int  # 1 selects the matrix-vector loop; 16 or more, tensor cores
+    outputs: int  # at least 2, or 16 with tensor cores
+    inputs: int  # per step of the loop; with tensor cores, at least 16 for each warp
+    warps: int
+    stages: int
+    library: bool = False  # cuBLAS multiplies, and the kernel only finishes the product
+    registers: int | None = None  # how many a thread may use; NVIDIA only
+
+
+@dataclass(frozen=True)
+class AttentionTiles:
+    """One program's share of the attention. All but `splits` are powers of two."""
+
+    queries: int  # pairs of a token and a head, all of one key/value head; at least 16
+    slots: int  # per step of the loop; at least 16
+    splits: int  # programs that share one context; more than 1 adds the launch that merges them
+    warps: int
+    stages: int
+
+
+# From this many outputs on, the larger tiles still give every multiprocessor a few programs.
+_WIDE_OUTPUTS = 16384
+_MAX_FUSED_ROWS = 32
+# cuBLAS needs an int8 weight converted first, which costs more than reading it four times.
+_MAX_FUSED_INT8_ROWS = 128
+_LIBRARY = Tiles(rows=4, outputs=256, inputs=0, warps=4, stages=1, library=True)
+
+# Each entry has tiles for a narrow weight and for a wide one. One row is pipelined too: with a
+# single stage, ptxas puts each load just before its use, and too few are in flight. With 168
+# registers three programs fit on a multiprocessor, so a 2560-row weight takes one wave.
+_VECTOR_TILES = {  # by the bytes in a weight
+    1: (Tiles(1, 8, 1024, 4, 3, registers=168), Tiles(1, 16, 512, 4, 3)),
+    2: (Tiles(1, 8, 512, 4, 4, registers=168), Tiles(1, 16, 256, 4, 4)),
+    4: (Tiles(1, 8, 256, 4, 4, registers=168), Tiles(1, 16, 128, 4, 4)),
+}
+_MATRIX_TILES = {  # by the rows in a tile and the bytes in an activation
+    (16, 2): (Tiles(16, 16, 256, 4, 4), Tiles(16, 64, 128, 4, 3)),
+    (16, 4): (Tiles(16, 16, 128, 4, 3), Tiles(16, 32, 64, 4, 3)),
+    (32, 2): (Tiles(32, 16, 256, 4, 3), Tiles(32, 64, 128, 4, 3)),
+    (32, 4): (Tiles(32, 16, 64, 4, 3), Tiles(32, 32, 64, 4, 3)),
+}
+
+_ATTENTION_PROGRAMS = 2 * 132
+_MAX_SPLITS = 64
+
+
+def choose_tiles(rows: int, weight: torch.Tensor, dtype: torch.dtype) -> Tiles:
+    """Choose tiles for `rows` activations of `dtype` and a weight [outputs, inputs]."""
+    outputs, inputs = weight.shape
+    if rows > (_MAX_FUSED_INT8_ROWS if weight.dtype == torch.int8 else _MAX_FUSED_ROWS):
+        return _LIBRARY
+    wide = outputs >= _WIDE_OUTPUTS
+    if rows > 1:
+        # Left to choose, ptxas sometimes spills a register to reach a round number of them.
+        return replace(_MATRIX_TILES[16 if rows <= 16 else 32, dtype.itemsize][wide], registers=255)
+    tiles = _VECTOR_TILES[weight.dtype.itemsize][wide]
+    # If the weight's rows are short, take more of them, to keep as many bytes in flight.
+    step = min(tiles.inputs, max(next_power_of_2(inputs), 64))
+    return replace(tiles, outputs=tiles.outputs * tiles.inputs // step, inputs=step)
+
+
+def choose_attention_tiles(q: torch.Tensor, key_cache: torch.Tensor) -> AttentionTiles:
+    """Choose tiles from the shapes, never from the positions, which a CUDA graph cannot see."""
+    batch, tokens, heads, head_dim = q.shape
+    _, kv_heads, capacity, _ = key_cache.shape
+    per_kv_head = tokens * heads // kv_heads
+    head_bytes = max(next_power_of_2(head_dim), 16) * q.dtype.itemsize
+    prefill = per_kv_head > 64 and q.dtype != torch.float32 and head_dim <= 128
+    queries = 64 if prefill else 16
+    slots = min(max(8192 // head_bytes, 16), 64)
+    programs = max(batch * kv_heads * cdiv(per_kv_head, queries), 1)
+    # A split of fewer than 128 slots saves less time than the launch that merges takes.
+    splits = min(cdiv(capacity, 128), _ATTENTION_PROGRAMS // programs, _MAX_SPLITS)
+    stages = 3 if head_bytes <= 512 else 2
+    return AttentionTiles(queries, slots, max(splits, 1), warps=4, stages=stages)

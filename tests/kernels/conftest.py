@@ -1,0 +1,8 @@
+import pytest
+
+
+@pytest.fixture(params=["torch", "triton"])
+def backend(request):
+    if request.param == "triton":
+        request.getfixturevalue("triton_device")
+    return request.param

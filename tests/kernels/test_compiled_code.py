@@ -1,0 +1,86 @@
+"""The real launches, compiled for GPUs that need not be here."""
+
+import random
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from kernel_checks.compile_report import Case, compile_in_subprocess, faults
+from kernel_checks.compile_without_gpu import TARGETS
+from kernel_checks.examples import SHAPES, STAGES, Shape
+from mtp_kernels.triton_ops.tiles import Tiles
+
+ERNIE = SHAPES["ernie-21b"]
+KERNELS = [stage for stage in STAGES if stage != "output"]  # which shares the kernel of "down"
+STREAMING = {
+    "concat_linear_kernel",
+    "qkv_rope_kernel",
+    "attention_kernel",
+    "linear_residual_kernel",
+    "swiglu_kernel",
+    "tile_best_kernel",
+}
+
+
+def check(cases):
+    for case, reports in zip(cases, compile_in_subprocess(cases), strict=True):
+        assert reports, case
+        for report in reports:
+            assert not faults(case.target, report), (case, report)
+            if report.kernel in STREAMING and case.rows <= 32:
+                assert report.stream_load_bits == 128, (case, report)
+                if case.rows > 1 and case.dtype != torch.float32:
+                    assert report.tensor_core, (case, report)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_kernel_on_every_target(target):
+    cases = [Case(target, stage, ERNIE, rows) for stage in KERNELS for rows in (1, 8)]
+    check(cases + [Case(target, stage, ERNIE, 512) for stage in ("concat", "swiglu")])
+
+
+def test_other_dtypes_shapes_and_options():
+    smol, large = SHAPES["smollm2-135m"], SHAPES["ernie-300b"]
+    widest_heads = Shape(2048, 8, 4, 256, 1, 1)
+    check(
+        [
+            Case("sm90", "concat", smol, 1, torch.float32, options=True),
+            Case("sm90", "argmax", large, 1, int8=True, options=True),
+            Case("sm90", "qkv", large, 4, torch.float16, int8=True, options=True),
+            Case("sm90", "attention", ERNIE, 512),
+            Case("sm90", "qkv", ERNIE, 512, options=True),
+            Case("sm90", "argmax", ERNIE, 512),
+            Case("sm89", "concat", ERNIE, 32, torch.float16),
+            Case("sm89", "attention", widest_heads, 1, torch.float32),
+            Case("gfx942", "down", smol, 16, torch.float32, options=True),
+            Case("gfx942", "attention", widest_heads, 1),
+        ]
+    )
+
+
+@pytest.mark.parametrize("stage", KERNELS)
+def test_random_shapes(stage):
+    rng, cases = random.Random(stage), []
+    for _ in range(3):
+        kv_heads = rng.randint(1, 8)
+        shape = Shape(
+            hidden=16 * rng.randint(32, 512),
+            heads=kv_heads * rng.randint(1, 8),
+            kv_heads=kv_heads,
+            head_dim=16 * rng.randint(4, 8),
+            intermediate=16 * rng.randint(64, 2048),
+            vocabulary=rng.randint(1000, 260000),
+        )
+        rows, dtype = rng.choice([1, rng.randint(2, 32)]), rng.choice([torch.half, torch.bfloat16])
+        cases.append(Case(rng.choice(list(TARGETS)), stage, shape, rows, dtype, rng.random() < 0.3))
+    check(cases)
+
+
+def test_faults_are_seen():
+    unaligned = Case("sm90", "down", Shape(64, 1, 1, 2, 1001, 1), 1, tiles=Tiles(1, 4, 128, 4, 1))
+    oversized = Case("sm89", "down", ERNIE, 16, tiles=Tiles(16, 16, 256, 4, 9))
+    (narrow,), (large,) = compile_in_subprocess([unaligned, oversized])
+    assert faults("sm90", narrow) == ["narrow loads"]
+    assert faults("sm89", large) == ["too much shared memory"]

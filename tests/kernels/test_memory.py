@@ -1,0 +1,123 @@
+"""Launches, bytes and offsets. Bounds and grid order are checked wherever the interpreter runs."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import mtp_kernels
+from kernel_checks.accuracy import assert_accurate
+from kernel_checks.examples import STAGES, Shape, make_example
+
+SHAPE = Shape(hidden=130, heads=4, kv_heads=2, head_dim=16, intermediate=70, vocabulary=500)
+
+
+def test_a_one_row_step_is_nine_launches(launches):
+    for stage in STAGES:
+        make_example(stage, SHAPE, options=True).run("triton")
+    assert len(launches) == 9
+
+
+@pytest.mark.parametrize("stage", [stage for stage in STAGES if stage != "attention"])
+@pytest.mark.parametrize(("rows", "int8"), [(1, False), (1, True), (16, False), (32, True)])
+def test_the_weight_is_read_once(stage, rows, int8, launches):
+    example = make_example(stage, SHAPE, rows, int8=int8, capacity=4)
+    example.run("triton")
+    (weight,) = example.streamed()
+    assert len(launches) == (2 if stage == "argmax" else 1)
+    assert 1 <= sum(launch.bytes_read_from(weight) for launch in launches) / weight.nbytes <= 1.05
+
+
+def test_attention_reads_the_slots_in_use_once_on_a_fixed_grid(launches):
+    example = make_example("attention", SHAPE, 1, 4, capacity=1000)
+    for length in (4, 333, 1000):
+        example.with_arguments(positions=torch.arange(length - 4, length)[None]).run("triton")
+        for cache in example.streamed():
+            assert launches[-2].bytes_read_from(cache) == cache[:, :, :length].nbytes
+    assert len({(launch.kernel, launch.grid) for launch in launches}) == 2
+
+
+@pytest.mark.parametrize("rows", [1, 32])
+def test_the_logits_are_not_written(rows, launches):
+    make_example("argmax", SHAPE, rows).run("triton")
+    assert launches[0].bytes_written < rows * SHAPE.vocabulary  # under a byte for each
+
+
+class DeviceWork(TorchDispatchMode):
+    """Records the torch operations that would launch something on a GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if not func.is_view and "empty" not in func.name():
+            self.names.append(func.name())
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("batch", [1, 2])
+def test_the_last_token_of_a_longer_input_costs_no_copy(stage, batch, launches, monkeypatch):
+    monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", lambda *_, **__: None)
+    example = make_example(stage, SHAPE, batch, 5, dtype=torch.float16, int8=True, options=True)
+    names = {"x", "q", "embeds", "hidden", "residual", "positions"} & example.arguments.keys()
+    example = example.with_arguments(**{name: example.arguments[name][:, -1:] for name in names})
+    with DeviceWork() as work:
+        example.run("triton")
+        example.launch()
+    assert work.names == [f"mtp_kernels::{STAGES[stage][0]}"]
+
+
+def spread(tensor, axis):
+    """Return an equal view that spans over 2**31 elements, with strides that fit in 32 bits.
+
+    The pages between its entries are never touched, so they take no memory.
+    """
+    compact = tensor.movedim(axis, 0).contiguous()
+    step = 2**31 // (len(compact) - 1) + 16
+    try:
+        storage = tensor.new_empty(step * (len(compact) - 1) + compact[0].numel())
+    except RuntimeError:
+        pytest.skip("cannot reserve that much address space")
+    view = storage.as_strided(compact.shape, (step, *compact.stride()[1:]))
+    return view.copy_(compact).movedim(0, axis)
+
+
+@pytest.mark.parametrize(
+    ("stage", "name", "axis", "batch", "tokens"),
+    [
+        *(("concat", name, 0, rows, 1) for name in ("embeds", "hidden") for rows in (3, 33)),
+        ("concat", "weight", 0, 1, 1),
+        ("argmax", "weight", 0, 1, 1),
+        ("argmax", "weight", 0, 3, 1),
+        ("argmax", "x", 0, 33, 1),
+        ("swiglu", "x", 0, 3, 1),
+        ("output", "residual", 0, 3, 1),
+        *(("qkv", "key_cache", axis, 3, 1) for axis in range(4)),
+        *(("attention", "value_cache", axis, 3, 1) for axis in range(4)),
+        *(("attention", "q", axis, 3, 3) for axis in range(3)),
+    ],
+)
+def test_offsets_beyond_32_bits(stage, name, axis, batch, tokens, launches):
+    shape = Shape(hidden=40, heads=3, kv_heads=3, head_dim=4, intermediate=20, vocabulary=50)
+    example = make_example(stage, shape, batch, tokens, dtype=torch.float16, capacity=5)
+    spread_out = example.with_arguments(**{name: spread(example.arguments[name], axis)})
+    assert_accurate(spread_out, spread_out.run("triton"))
+
+
+@pytest.mark.gpu
+def test_activations_of_more_than_2_to_the_31_elements():
+    if torch.cuda.mem_get_info()[0] < 24 << 30:
+        pytest.skip("needs 24 GB of GPU memory")
+    example = make_example("concat", Shape(256, 1, 1, 2, 1, 1), 2**23 + 16, device="cuda")
+    last = {name: example.arguments[name][-4:] for name in ("embeds", "hidden")}
+    assert_accurate(example.with_arguments(**last), example.run("triton")[-4:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 4])
+def test_a_weight_of_more_than_2_to_the_31_elements(rows):
+    weight = torch.zeros(2**23 + 16, 256, dtype=torch.bfloat16, device="cuda")
+    weight[-1] = 1
+    _, token, _ = mtp_kernels.norm_argmax(weight.new_ones(rows, 256), None, weight, 1e-5)
+    assert token.tolist() == [len(weight) - 1] * rows
