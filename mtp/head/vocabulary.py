@@ -1,0 +1,51 @@
+"""Choosing the frequent tokens that a head drafts from."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+@dataclass(frozen=True)
+class DraftVocab:
+    token_ids: Tensor  # ascending
+    coverage: float  # the share of the counted tokens that it holds
+
+
+def is_draft_vocab(ids: Tensor, vocab_size: int) -> bool:
+    """Say whether `ids` is a non-empty list of token ids."""
+    is_list = ids.ndim == 1 and len(ids) > 0 and ids.dtype in (torch.int32, torch.int64)
+    return is_list and bool(ids.min() >= 0 and ids.max() < vocab_size)
+
+
+def most_frequent(counts: Tensor, size: int, always: Iterable[int] = ()) -> DraftVocab:
+    """Pick `size` tokens by their `counts`, starting with those in `always`."""
+    priority = counts.clone()
+    priority[list(always)] = counts.max() + 1
+    # Ties go to lower ids, which a BPE tokenizer gives to the more common tokens.
+    chosen = priority.argsort(descending=True, stable=True)[:size].sort().values
+    return DraftVocab(chosen, float(counts[chosen].sum() / counts.sum()))
+
+
+def count_draft_vocab(
+    tokenizer: "PreTrainedTokenizerBase", texts: Iterable[str], size: int
+) -> DraftVocab:
+    """Count the `size` most frequent tokens of `texts`, for `Head.set_draft_vocab`.
+
+    The end token is always included.
+    """
+    if size < 1:
+        raise ValueError(f"size must be 1 or more, got {size}")
+    counts = torch.zeros(len(tokenizer), dtype=torch.long)
+    for text in [texts] if isinstance(texts, str) else texts:
+        ids = torch.tensor(tokenizer.encode(text, add_special_tokens=False), dtype=torch.long)
+        counts.index_add_(0, ids, torch.ones_like(ids))
+    if not counts.any():
+        raise ValueError("the texts hold no tokens; give a sample of what the model will write")
+    end = tokenizer.eos_token_id
+    return most_frequent(counts, size, [end] if isinstance(end, int) else [])

@@ -1,0 +1,22 @@
+import pytest
+
+import mtp
+from tests import tiny
+
+
+def test_counts_the_most_frequent_tokens_and_their_coverage():
+    tokenizer = tiny.byte_tokenizer()
+    vocab = mtp.count_draft_vocab(tokenizer, ["aaaab", "bbcd", "", "a"], size=3)
+    assert tokenizer.decode(vocab.token_ids) == "</s>ab"
+    assert vocab.coverage == pytest.approx(0.8)
+
+
+def test_refuses_to_count_nothing():
+    with pytest.raises(ValueError, match="hold no tokens"):
+        mtp.count_draft_vocab(tiny.byte_tokenizer(), [""], size=3)
+
+
+@pytest.mark.parametrize("ids", [[], [-1], [tiny.VOCAB], [0.5], [[1]]])
+def test_refuses_a_bad_draft_vocabulary(ids):
+    with pytest.raises(ValueError, match="token ids from 0 to 259"):
+        tiny.guessable_model()[1].set_draft_vocab(ids)
