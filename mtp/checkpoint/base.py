@@ -1,0 +1,81 @@
+"""What a head takes from its base model: its shape, its identity and its two large matrices."""
+
+from typing import Any, cast
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from mtp.checkpoint.formats import FLOAT_TYPES
+from mtp.checkpoint.identity import fingerprint
+from mtp.checkpoint.settings import block_fields
+from mtp.errors import CheckpointError
+
+
+def shared_matrices(base: PreTrainedModel) -> tuple[Tensor, Tensor]:
+    """Return the base's own embedding and output matrices, where its output layer runs.
+
+    A matrix is copied only if the base keeps it on another device, or offloaded.
+    """
+    output_layer, input_layer = base.get_output_embeddings(), base.get_input_embeddings()
+    if output_layer is None:
+        raise CheckpointError(
+            f"{type(base).__name__} has no output layer; load the base with AutoModelForCausalLM"
+        )
+    if getattr(output_layer, "bias", None) is not None and _parameter(output_layer, "bias").any():
+        raise CheckpointError(
+            f"{type(base).__name__} has a bias in its output layer, which a head can't share "
+            "yet; use a base without one"
+        )
+    output = _parameter(output_layer, "weight")
+    if input_layer.weight is output_layer.weight:
+        return output, output
+    return _parameter(input_layer, "weight").to(output), output
+
+
+def final_norm(base: PreTrainedModel) -> Tensor | None:
+    """Return the gain of the base's last norm, if it has one under Llama's name."""
+    norm = getattr(base.get_decoder(), "norm", None)
+    return None if norm is None else _parameter(norm, "weight")
+
+
+def fields_from_base(
+    base: PreTrainedModel, matrices: tuple[Tensor, Tensor] | None = None
+) -> dict[str, Any]:
+    """Return the `HeadConfig` fields of a head whose block is shaped like the base's.
+
+    `matrices` are its `shared_matrices`, if the caller has them already.
+    """
+    config = base.config.get_text_config()
+    embeddings, output = matrices or shared_matrices(base)
+    scale = getattr(config, "embedding_multiplier", None)
+    return block_fields(config, *output.shape) | {
+        "embedding_scale": float(scale or getattr(base.get_input_embeddings(), "embed_scale", 1.0)),
+        "base_model": base.name_or_path,
+        "base_fingerprint": fingerprint(embeddings),
+    }
+
+
+def _parameter(module: nn.Module, name: str) -> Tensor:
+    tensor: Any = getattr(module, name, None)
+    if isinstance(tensor, Tensor) and tensor.is_meta:
+        tensor = _offloaded(module, tensor)
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.dtype in FLOAT_TYPES.values()
+    if not is_plain:
+        raise CheckpointError(
+            f"the base's {type(module).__name__} is quantised or sharded, and a head shares the "
+            "plain matrices of the embeddings and lm_head; leave those two as they are (with "
+            "bitsandbytes, add 'lm_head' to llm_int8_skip_modules)"
+        )
+    return cast(Tensor, tensor)
+
+
+def _offloaded(module: nn.Module, placeholder: Tensor) -> Tensor:
+    """Fetch a parameter that accelerate brings in only while its module runs."""
+    path = next(path for path, tensor in module.named_parameters() if tensor is placeholder)
+    owner, _, name = path.rpartition(".")
+    hook = getattr(module.get_submodule(owner), "_hf_hook", None)
+    for candidate in getattr(hook, "hooks", [hook]):
+        if getattr(candidate, "weights_map", None) is not None:
+            stored: Tensor = candidate.weights_map[name]
+            return stored.to(candidate.execution_device, placeholder.dtype)
+    raise CheckpointError("the base is on the meta device; load its weights before the head")

@@ -1,0 +1,125 @@
+"""Reading a head without its base."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from mtp.checkpoint.files import Checkpoint
+from mtp.checkpoint.formats import FLOAT_TYPES
+from mtp.checkpoint.identity import fingerprint
+from mtp.checkpoint.layout import Layout, Piece, empty_head, find_layout
+from mtp.checkpoint.schemes import is_named
+from mtp.checkpoint.settings import folder_config, text_settings
+from mtp.head.config import HeadConfig
+from mtp.head.vocabulary import is_draft_vocab
+
+
+@dataclass(frozen=True)
+class StoredHead:
+    config: HeadConfig
+    # As `Head.state_dict()`: q/k/v and gate/up stacked, the projection's input embedding first.
+    state: dict[str, Tensor]
+    draft_vocab: Tensor | None  # ascending token ids
+
+
+def read_config(source: str | os.PathLike[str], revision: str | None = None) -> HeadConfig:
+    """Return the config of the head in a folder, a file or a hub repository.
+
+    Names and shapes are checked, from headers alone. For a head inside a model's checkpoint,
+    only `read_head` gives the `base_fingerprint`.
+    """
+    return find_layout(Checkpoint(source, revision)).config
+
+
+def read_head(source: str | os.PathLike[str], revision: str | None = None) -> StoredHead:
+    """Read and check the head in a folder, a file or a hub repository, in its stored dtype."""
+    return read_layout(find_layout(Checkpoint(source, revision)))
+
+
+def read_layout(layout: Layout, like: Tensor | None = None) -> StoredHead:
+    """Read a head's values, into the dtype and onto the device of `like` if it is given."""
+    for note in layout.notes:
+        warnings.warn(note, stacklevel=3)
+    for name in layout.zero_biases:
+        if layout.read(name).float().any():
+            raise layout.fault(
+                name,
+                "is a bias that isn't zero. A head has biases only on all three of q, k and v, "
+                "and its drafts would be wrong without this one; train a head with `mtp train`",
+            )
+    empty = empty_head(layout.config).state_dict()
+    state = {key: _read_parameter(layout, key, empty[key].shape, like) for key in layout.pieces}
+    config = layout.config
+    if folder_config(layout.checkpoint) is None:
+        sample = stored_fingerprint(layout.checkpoint, layout.files, config)
+        config = replace(config, base_fingerprint=sample)
+    return StoredHead(config, state, _read_draft_vocab(layout))
+
+
+def _read_parameter(layout: Layout, key: str, shape: torch.Size, like: Tensor | None) -> Tensor:
+    pieces = layout.pieces[key]
+    if like is None:
+        dtypes = (FLOAT_TYPES[layout.describe(piece.name).dtype] for piece in pieces)
+        like = torch.empty(0, dtype=reduce(torch.promote_types, dtypes), device="cpu")
+    parameter = like.new_empty(shape)
+    swap_halves = layout.scheme.hidden_first and key.endswith(".projection")
+    for piece in pieces:
+        _copy_piece(layout, piece, parameter[piece.rows], swap_halves)
+    return parameter
+
+
+def _copy_piece(layout: Layout, piece: Piece, target: Tensor, swap_halves: bool) -> None:
+    stored = layout.read(piece.name)[piece.stored_rows]
+    stored = stored.T if piece.transposed else stored
+    target.copy_(stored.roll(len(stored), dims=1) if swap_halves else stored)
+    if _is_finite(target):
+        return
+    if _is_finite(stored):
+        raise layout.fault(piece.name, f"overflows {target.dtype}; load the base in bfloat16")
+    raise layout.fault(piece.name, "holds NaN or infinity; export or train the head again")
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    # Unlike `isfinite` on the whole tensor, this allocates nothing.
+    return all(extreme.isfinite() for extreme in tensor.aminmax())
+
+
+def _read_draft_vocab(layout: Layout) -> Tensor | None:
+    if layout.draft_vocab is None:
+        return None
+    ids, limit = layout.read(layout.draft_vocab), layout.config.vocab_size
+    if not is_draft_vocab(ids, limit):
+        raise layout.fault(
+            layout.draft_vocab,
+            f"is not a list of token ids from 0 to {limit - 1}; save the head again",
+        )
+    ascending: Tensor = ids.long().unique()
+    return ascending
+
+
+def stored_fingerprint(
+    checkpoint: Checkpoint, files: Mapping[str, str], config: HeadConfig
+) -> list[float]:
+    embeddings = stored_embeddings(checkpoint, files, config.hidden_size)
+    return [] if embeddings is None else fingerprint(embeddings, config.vocab_size)
+
+
+def stored_embeddings(
+    checkpoint: Checkpoint, files: Mapping[str, str], hidden_size: int
+) -> Tensor | None:
+    """Map the checkpoint's embeddings, unless that would mean downloading another shard."""
+    names = ["embed_tokens.weight"]
+    if text_settings(checkpoint.config).get("tie_word_embeddings", True):
+        names.append("lm_head.weight")
+    name = next((name for plain in names for name in files if is_named(name, plain)), None)
+    if name is None or not checkpoint.folder.is_local(files[name]):
+        return None
+    info = checkpoint.describe(name, files[name])
+    if info.dtype not in FLOAT_TYPES or info.shape[1:] != (hidden_size,):
+        return None
+    return checkpoint.read(name, files[name])

@@ -1,0 +1,60 @@
+"""The heads that come with this package."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from torch import Tensor
+
+from mtp.checkpoint.files import Checkpoint
+from mtp.checkpoint.formats import read_json
+from mtp.checkpoint.identity import fingerprint, same_fingerprint
+from mtp.checkpoint.layout import NoHeadError
+from mtp.checkpoint.reading import stored_fingerprint
+from mtp.head.config import HeadConfig
+from mtp.head.folder import CONFIG_FILE
+
+SHIPPED_HEADS = Path(__file__).parent.parent / "pretrained"
+
+
+def shipped_head(model: str) -> Path | None:
+    """Return the folder of our head for a hub id or a local model, without using the network.
+
+    A local model is known by its embeddings, whatever its folder is called.
+    """
+    if not Path(model).expanduser().is_dir():
+        named = (p for p, config in _heads() if config.base_model.lower() == model.lower())
+        return next(named, None)
+    checkpoint = Checkpoint(model)
+    if checkpoint.entry_file is None:
+        return None
+    return _matching(lambda config: stored_fingerprint(checkpoint, checkpoint.listed, config))
+
+
+@contextmanager
+def pointing_to_shipped(model: str) -> Iterator[None]:
+    """Keep from telling someone to train a head that we ship."""
+    try:
+        yield
+    except NoHeadError:
+        if (folder := shipped_head(model)) is None:
+            raise
+        raise NoHeadError(
+            f"{model} has no MTP head of its own; use the one that we ship for it, {folder}"
+        ) from None
+
+
+def head_for_embeddings(embeddings: Tensor) -> Path | None:
+    return _matching(lambda config: fingerprint(embeddings, config.vocab_size))
+
+
+def _matching(sample: Callable[[HeadConfig], list[float]]) -> Path | None:
+    for path, config in _heads():
+        if config.base_fingerprint and same_fingerprint(config.base_fingerprint, sample(config)):
+            return path
+    return None
+
+
+def _heads() -> list[tuple[Path, HeadConfig]]:
+    configs = sorted(SHIPPED_HEADS.glob(f"*/{CONFIG_FILE}"))
+    return [(path.parent, HeadConfig.from_dict(read_json(path))) for path in configs]
