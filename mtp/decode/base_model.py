@@ -1,0 +1,114 @@
+"""Passes of the base model that return its final hidden states and can be rolled back."""
+
+import inspect
+import sys
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache, PreTrainedModel
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from mtp.decode.cpu_view import cpu_view
+from mtp_kernels.cpu_linear import LinearTuner
+
+
+class InPlaceLayer(DynamicLayer):
+    """A cache layer that appends in place, where `DynamicLayer` copies itself at every pass.
+
+    `keys` and `values` stay views of the filled part, so the inherited `crop` works unchanged.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.capacity = capacity
+        self._stores: tuple[Tensor, Tensor] | None = None
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        start = self.get_seq_length()
+        end = start + key_states.shape[2]
+        if not self.is_initialized:
+            self.lazy_initialization(key_states, value_states)
+        if self._stores is None or end > self._stores[0].shape[2]:
+            self.capacity = max(self.capacity, end + end // 4)
+            self._stores = (
+                self._allocate(key_states, self.keys, start),
+                self._allocate(value_states, self.values, start),
+            )
+        keys, values = self._stores
+        keys[:, :, start:end] = key_states
+        values[:, :, start:end] = value_states
+        self.keys, self.values = keys[:, :, :end], values[:, :, :end]
+        return self.keys, self.values
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        super().batch_repeat_interleave(repeats)
+        self._stores = None
+
+    def _allocate(self, like: Tensor, filled: Tensor | None, length: int) -> Tensor:
+        store = like.new_empty(*like.shape[:2], self.capacity, like.shape[3])
+        if filled is not None and length:
+            store[:, :, :length] = filled
+        return store
+
+
+class BaseRunner:
+    """One run of a base model over a growing text."""
+
+    def __init__(self, base: PreTrainedModel, capacity: int, tuner: LinearTuner) -> None:
+        """`capacity` is the number of positions to reserve; the cache grows past it if needed."""
+        self._model = cpu_view(base, tuner)
+        # Offloaded weights are on the meta device, and accelerate moves the inputs itself.
+        self._device = torch.device("cpu") if base.device.type == "meta" else base.device
+        self.cache = DynamicCache(config=base.config)
+        kinds = {type(layer) for layer in self.cache.layers}
+        if getattr(base, "_is_stateful", False) or not kinds <= {
+            DynamicLayer,
+            DynamicSlidingWindowLayer,
+        }:
+            raise ValueError(
+                f"{type(base).__name__} keeps a state that can't be rolled back when a draft is "
+                "rejected; use a base with full or sliding-window attention only"
+            )
+        # Sliding layers keep every position too, so that they roll back. Masks make the window.
+        self.cache.layers = [InPlaceLayer(capacity) for _ in self.cache.layers]
+        config = base.config.get_text_config()
+        self.context_length: int = getattr(config, "max_position_embeddings", sys.maxsize)
+        parameters = inspect.signature(base.forward).parameters
+        self._cache_argument = {"cache" if "cache" in parameters else "past_key_values": self.cache}
+
+    @torch.no_grad()
+    def forward(self, token_ids: Tensor, keep: int) -> tuple[Tensor, Tensor]:
+        """Append `token_ids` [batch, seq].
+
+        Returns the logits of the last `keep` positions and the hidden states of all of them.
+        """
+        token_ids = token_ids.to(self._device)
+        seen: list[Tensor] = []
+        caller = threading.get_ident()
+
+        def record(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+            if threading.get_ident() != caller:
+                return None
+            seen.append(inputs[0])
+            return (inputs[0][:, -keep:], *inputs[1:])
+
+        # `output_hidden_states` would keep every layer's states and leave hooks on the base.
+        with self._model.get_output_embeddings().register_forward_pre_hook(record):
+            output = self._model(
+                input_ids=token_ids, use_cache=True, return_dict=True, **self._cache_argument
+            )
+        if not seen:
+            raise ValueError(
+                f"{type(self._model).__name__} does not call its output embeddings as a module, "
+                "so its final hidden states can't be read; use the model without compiling it"
+            )
+        return output.logits, seen[0]
+
+    def drop(self, count: int) -> None:
+        """Forget the last `count` positions."""
+        if count:
+            self.cache.crop(-count)

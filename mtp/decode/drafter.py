@@ -1,0 +1,196 @@
+"""Drafting for a decoding loop."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from mtp.decode.chain import Chain, Step, prepared_step
+from mtp.decode.graphs import (
+    MAX_GRAPHED_ENTRIES,
+    Capture,
+    ChainGraphs,
+    Drafts,
+    Entries,
+    capture_cuda_graph,
+)
+from mtp.head.cache import HeadCache
+from mtp.head.module import Head
+
+
+@dataclass(frozen=True)
+class Draft:
+    tokens: Tensor  # [batch, k]
+    confidence: Tensor  # [batch, k]: the head's probability for each, to steer depth with
+    probs: Tensor | None = None  # None: the drafts are argmaxes, so verify them with q = 1
+
+
+@contextmanager
+def drafting_mode(device: torch.device) -> Iterator[None]:
+    """Draft without autograd, and in the head's own dtype."""
+    with torch.inference_mode(), torch.autocast(device.type, enabled=False):
+        yield
+
+
+def _run_chain(head: Head, step: Step, cache: HeadCache, entries: Entries, k: int) -> Drafts:
+    return Chain(head, step, cache, entries, k).run()
+
+
+class _Rows:
+    """What a drafter knows of its texts."""
+
+    def __init__(self, head: Head, batch: int) -> None:
+        self.cache = HeadCache(head.config, batch, head.output)
+        self.graphs: ChainGraphs | None = None
+        self.lengths = torch.zeros(batch, 1, dtype=torch.long, device=head.output.device)
+        self.longest = 0  # A bound that the host knows without asking the device.
+        self.newest: Entries | None = None
+
+
+class Drafter:
+    """Drafts tokens for a batch of growing texts. Threads may share a head, but not a drafter.
+
+    It uses the head as it was when the drafter was made.
+    """
+
+    def __init__(self, head: Head) -> None:
+        self._head = head
+        self.step = prepared_step(head)
+        self._capture: Capture | None = capture_cuda_graph if head.output.is_cuda else None
+        self._rows: _Rows | None = None
+
+    def propose(
+        self, next_token_ids: Tensor, base_hidden: Tensor, k: int, mask: Tensor | None = None
+    ) -> Draft:
+        """Forget the last drafts, append newly verified entries, and draft `k` tokens.
+
+        Entry `i` of `next_token_ids` [batch, seq] and `base_hidden` [batch, seq, H] is `t[i+1]`
+        and `h[i]`. `mask` [batch, seq] selects the entries to append; by default, all.
+        """
+        if type(k) is not int or k < 0:
+            raise ValueError(f"k must be an integer, 0 or more, got {k!r}")
+        if next_token_ids.dtype not in (torch.int32, torch.int64):
+            raise ValueError(f"next_token_ids must be integers, got {next_token_ids.dtype}")
+        with drafting_mode(base_hidden.device):
+            rows, entries = self._append(next_token_ids, base_hidden, k, mask)
+            if rows.graphs is not None and entries[0].shape[1] <= MAX_GRAPHED_ENTRIES:
+                tokens, confidence = rows.graphs.run(entries, k)
+            else:
+                tokens, confidence = _run_chain(self._head, self.step, rows.cache, entries, k)
+        return Draft(tokens.clone(), confidence.clone())
+
+    def reset(self, rows: Sequence[int] | Tensor | None = None) -> None:
+        """Empty the given rows for new texts. With `None`, the batch size may change too."""
+        state = self._rows
+        if state is None:
+            return
+        chosen = torch.arange(len(state.lengths))
+        if rows is None:
+            state.longest, state.newest = 0, None
+        else:
+            try:
+                chosen = chosen[rows.cpu() if torch.is_tensor(rows) else list(rows)]
+            except IndexError as error:
+                raise ValueError(f"rows must be from 0 to {len(chosen) - 1}") from error
+        with torch.inference_mode():
+            state.lengths[chosen] = 0
+            if state.newest is not None:
+                state.newest[2][chosen] = -1
+
+    @property
+    def drafts_whole_chains(self) -> bool:
+        """Say whether `propose_lazily` computes all its drafts at once. Not public."""
+        return self._capture is not None
+
+    def propose_lazily(
+        self, next_token_ids: Tensor, base_hidden: Tensor, k: int
+    ) -> Iterator[tuple[int, float]]:
+        """Like `propose` for one row, but a CPU computes each draft only if it is asked for.
+
+        Not public. Call it and iterate under `drafting_mode`.
+        """
+        if self.drafts_whole_chains:
+            draft = self.propose(next_token_ids, base_hidden, k)
+            return zip(draft.tokens[0].tolist(), draft.confidence[0].tolist(), strict=True)
+        rows, entries = self._append(next_token_ids, base_hidden, k, None)
+        chain = Chain(self._head, self.step, rows.cache, entries, k)
+        return ((int(token), float(confidence)) for token, confidence in chain)
+
+    def _append(
+        self, tokens: Tensor, hidden: Tensor, k: int, mask: Tensor | None
+    ) -> tuple[_Rows, Entries]:
+        """Give the new entries their positions, and return all the entries to compute."""
+        self._head.check_entries(hidden, next_token_ids=tokens, mask=mask)
+        batch, count = tokens.shape
+        if tokens.is_cpu:  # On a GPU, looking would be a synchronisation.
+            _check_ids(tokens if mask is None else tokens[mask.bool()], len(self._head.embeddings))
+        rows = self._rows_for(batch, count)
+        self._reserve(rows, count + k)
+        if mask is None:
+            positions = rows.lengths + torch.arange(count, device=tokens.device)
+            rows.lengths += count
+        else:
+            selected = mask.bool()
+            positions = (rows.lengths + selected.cumsum(1) - 1).where(selected, -1)
+            rows.lengths += selected.sum(1, keepdim=True)
+        rows.longest += count
+
+        # A row with nothing new drafts from its newest entry again. In further layers the newest
+        # entries held drafts in place of tokens, and are computed again now that those are known.
+        entries: Entries = (tokens.long(), hidden, positions)
+        layers = len(self._head.layers)
+        if rows.newest is not None and (mask is not None or layers > 1 or count == 0):
+            entries = _join(rows.newest, entries)
+        if mask is not None:
+            entries = _pad_on_the_left(entries)
+        kept = max(1, layers - 1)
+        tokens, hidden, positions = (values[:, -kept:].clone() for values in entries)
+        rows.newest = (tokens, hidden, positions)
+        return rows, entries
+
+    def _rows_for(self, batch: int, count: int) -> _Rows:
+        rows = self._rows
+        is_fresh = rows is None or rows.newest is None
+        if batch == 0 or (is_fresh and count == 0):
+            raise ValueError("there is nothing to draft from; pass at least one entry")
+        if rows is None or batch != len(rows.lengths):
+            if rows is not None and not is_fresh:
+                raise ValueError(
+                    f"this drafter holds {len(rows.lengths)} rows and was given {batch}; "
+                    "call reset() before changing the batch size"
+                )
+            rows = self._rows = _Rows(self._head, batch)
+        return rows
+
+    def _reserve(self, rows: _Rows, more: int) -> None:
+        spare = 1  # The CPU step writes padding to the last slot.
+        if rows.longest + more + spare <= rows.cache.capacity:
+            return
+        rows.longest = int(rows.lengths.max()) if rows.longest else 0
+        if rows.longest + more + spare > rows.cache.capacity:
+            rows.cache.reserve(rows.longest + more + spare)
+            if self._capture is not None:
+                run_chain = partial(_run_chain, self._head, self.step, rows.cache)
+                rows.graphs = ChainGraphs(run_chain, self._capture)
+
+
+def _check_ids(tokens: Tensor, limit: int) -> None:
+    if not all(0 <= token < limit for token in tokens.flatten().tolist()):
+        raise ValueError(f"next_token_ids must be from 0 to {limit - 1}; use the base's tokenizer")
+
+
+def _join(first: Entries, second: Entries) -> Entries:
+    tokens, hidden, positions = (torch.cat(pair, 1) for pair in zip(first, second, strict=True))
+    return tokens, hidden, positions
+
+
+def _pad_on_the_left(entries: Entries) -> Entries:
+    """Put each row's newest entry last, and clear the padding, which may hold anything."""
+    positions, order = entries[2].sort(dim=1, stable=True)
+    row = torch.arange(len(order), device=order.device)[:, None]
+    padding = positions < 0
+    tokens = entries[0][row, order].masked_fill(padding, 0)
+    return tokens, entries[1][row, order].masked_fill(padding[..., None], 0), positions
