@@ -1,0 +1,128 @@
+"""Model-written seeds for the corpus: how a user's turn starts. The base writes the rest.
+
+In a task, `{topic}`, `{name}`, `{number}` and `{language}` are drawn from the lists here.
+`{line}` lets the base finish the sentence, `{problem}` lets it write up to a question mark,
+`{passage}` lets it write a long text, and `{foreign}` a sentence in another language.
+"""
+
+
+def _words(text: str) -> tuple[str, ...]:
+    return tuple(word.strip() for word in text.split(","))
+
+
+TOPICS = _words(
+    """astronomy, black holes, the moon, volcanoes, earthquakes, the oceans, rivers, the weather,
+    climate change, solar power, electricity, magnetism, quantum physics, chemistry, genetics,
+    evolution, cells, the immune system, vaccines, the brain, sleep, nutrition, exercise, cancer,
+    mental health, hospitals, dogs, birds, insects, forests, farming, gardening, cooking, coffee,
+    ancient Rome, ancient Egypt, the Middle Ages, the Renaissance, the Civil War, World War II,
+    the Cold War, the British Empire, the royal family, China, India, Japan, Africa, Australia,
+    Canada, Mexico, France, Germany, Russia, the Middle East, New York, London, California,
+    elections, the constitution, the Supreme Court, the police, a murder trial, immigration, taxes,
+    inflation, banks, the stock market, small businesses, marketing, job interviews, teamwork,
+    schools, universities, parenting, friendship, marriage, religion, the Bible, philosophy, ethics,
+    psychology, languages, poetry, novels, Shakespeare, painting, architecture, fashion, jazz,
+    rock bands, pop songs, television series, films, actors, video games, comics, football,
+    the Premier League, basketball, baseball, tennis, golf, cricket, the Olympics, boxing, chess,
+    travel, airlines, cars, trains, ships, bridges, space flight, robots, machine learning,
+    the internet, social media, smartphones, privacy, databases, networks, statistics, geometry,
+    probability, algebra, a storm, a fire, a rescue, a charity, a festival, a museum, the army"""
+)
+NAMES = _words(
+    """Anna, Ben, Carlos, Dana, Emma, Frank, Grace, Henry, Irene, Jack, Karen, Leo, Maria, Nina,
+    Omar, Paul, Rachel, Sam, Tom, Vera, Wendy, John, Mary, James, Lisa, Mark, Sarah, David"""
+)
+LANGUAGES = _words("French, German, Spanish, Italian, Portuguese, Dutch")
+FOREIGN_STARTS = {
+    "French": _words("Le gouvernement, Il y a, Nous avons, La ville de, Selon les, Je ne"),
+    "German": _words("Die Stadt, Der neue, Es gibt, Wir haben, Nach dem, Im Jahr, Das ist, Auch"),
+    "Spanish": _words("El gobierno, La ciudad, Hay muchos, Los niños, En el año, No es"),
+    "Italian": _words("Il governo, La città, Ci sono, Abbiamo, Non è"),
+    "Portuguese": _words("O governo, A cidade, Não é, Os alunos"),
+    "Dutch": _words("De regering, Het is, Er zijn, Wij hebben"),
+}
+PASSAGE_STARTS = (
+    "A new report on {topic}",
+    "The history of {topic}",
+    "In 19{number}, ",
+    "In 20{number}, the",
+    "Officials said on Monday that",
+    "Police have",
+    "{name}",
+    "A {number}-year-old",
+    "The former",
+    "News on {topic}: The",
+    "From an encyclopedia entry on {topic}: The",
+    "Researchers who study {topic}",
+    "Dear {name},",
+    "The film",
+    "The team",
+    "The company",
+    "Last week,",
+)
+
+SHORT_TASKS = (
+    "What{line}",
+    "Who{line}",
+    "When{line}",
+    "Where{line}",
+    "Why{line}",
+    "How{line}",
+    "Which{line}",
+    "who was the{line}",
+    "when did the{line}",
+    "where is the{line}",
+    "what is the name of{line}",
+    "Who played{line}",
+    "Who wrote{line}",
+    "A quiz question on {topic}: Who{line}",
+    "A quiz question on {topic}: When{line}",
+    "I have a question about {topic}. What{line}",
+    "I am reading about {topic}. How{line}",
+    "Tell me about {topic}.",
+    "Explain{line}",
+    "Describe{line}",
+    "Compare {topic} and{line}",
+    "Give me advice on {topic}. I{line}",
+    "List some facts about {topic}.",
+    "Write a short story about {name} and {topic}.",
+    "Write a blog post about {topic}, and{line}",
+    "Write a poem about{line}",
+    "Write an email to{line}",
+    "Imagine that you are{line} How{line}",
+    "Act as an expert on {topic}. Can you{line}",
+    "Write a Python function that{line}",
+    "Write a program to{line}",
+    "Implement{line}",
+    "How do I use SQL to{line}",
+    "In JavaScript, how{line}",
+    "Solve for x:{line}",
+    "Find the{line}",
+    "If{problem}",
+    "{name} has {number}{problem}",
+    "{name} buys {number}{problem}",
+    "{name} earns ${number}{problem}",
+    "{name} and {name} are{problem}",
+    "A shop sells{problem}",
+    "There are {number}{problem}",
+    "Every day, {name}{problem}",
+    "A train{problem}",
+    "Translate this from {language} into English: {foreign}",
+    "Put this {language} sentence into English.\n{foreign}",
+    "What does this mean in English? {foreign}",
+    "Translate into {language}: The{line}",
+    "Correct the grammar: She{line}",
+    "Rewrite this more formally: I{line}",
+)
+QUOTING_TASKS = (
+    "Summarize this text.\n\n{passage}",
+    "Give a short summary: {passage}",
+    "{passage}\n\nSummarize the above.",
+    "{passage}\n\nWhat are the main points?",
+    "{passage}\n\nQuestion: What{line}",
+    "{passage}\nWho{line}",
+    "{passage}\nwhen{line}",
+    "Answer from the text.\n\n{passage}\n\nWhere{line}",
+    "Rewrite this in plain words:\n{passage}",
+    "List the names, dates and numbers in this text as JSON.\n\n{passage}",
+)
