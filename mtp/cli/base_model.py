@@ -1,0 +1,185 @@
+"""Loading the base that a command names, with a short message for each way that can fail."""
+
+import argparse
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+import transformers
+from huggingface_hub.utils.tqdm import enable_progress_bars
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from mtp.checkpoint.files import Checkpoint
+from mtp.checkpoint.location import Repository
+from mtp.checkpoint.schemes import scheme_of, unwrapped
+from mtp.checkpoint.settings import folder_config
+
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
+# In place of messages that name Python arguments, or point to a report that isn't shown.
+_CAUSES = {
+    "trust_remote_code": "it needs its own Python code; read that, and then pass "
+    "--trust-remote-code",
+    "ignore_mismatched_sizes": "its tensors have other shapes than the config gives; if the "
+    "vocabulary was resized, correct vocab_size in config.json",
+    "instantiate the backend tokenizer": "it has no tokenizer.json; copy the model's tokenizer "
+    "files there, or install sentencepiece or tiktoken if they need that",
+}
+
+
+def load_base(arguments: argparse.Namespace) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """Load what the options of `add_base_options` describe."""
+    _quieten()
+    device = _device(arguments.device)
+    named = checkpoint = Checkpoint(arguments.model, arguments.revision)
+    if Path(arguments.model).expanduser().is_file():
+        raise ValueError(f"{arguments.model} is a file; give the model's folder")
+    if head := folder_config(named):
+        raise ValueError(
+            f"{arguments.model} is a head; give its base, {head.base_model or 'not recorded'}, "
+            "as the model, and the head with --head"
+        )
+    if adapter := named.adapter:
+        _require("a PEFT adapter", "peft", "peft")
+        checkpoint = Checkpoint(adapter["base_model_name_or_path"], adapter.get("revision"))
+    base = _load_model(checkpoint, arguments, device)
+    with_tokenizer = named if any(map(named.folder.has, _TOKENIZER_FILES)) else checkpoint
+    tokenizer = load_tokenizer(
+        with_tokenizer.model, _commit(with_tokenizer), arguments.trust_remote_code
+    )
+    if adapter:
+        _apply_adapter(base, named, len(tokenizer))
+    return base.eval(), tokenizer
+
+
+def load_tokenizer(name: str, revision: str | None, trust: bool) -> PreTrainedTokenizerBase:
+    _quieten()
+    with _explained(name, "a tokenizer"):
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=trust
+        )
+    # Without its files, transformers may build a tokenizer that knows only special tokens.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise ValueError(f"{name} has no tokenizer; copy the model's tokenizer files there")
+    return tokenizer
+
+
+def _load_model(
+    checkpoint: Checkpoint, arguments: argparse.Namespace, device: torch.device
+) -> PreTrainedModel:
+    dtype = arguments.dtype or ("float32" if device.type == "cpu" else "auto")
+    options: dict[str, Any] = {}
+    if arguments.load_in_4bit:
+        _require("--load-in-4bit", "bitsandbytes", "bitsandbytes", "accelerate")
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_compute_dtype=_stored_dtype(checkpoint) if dtype == "auto" else dtype,
+        )
+    if options or "quantization_config" in checkpoint.config:
+        options["device_map"] = {"": device}  # Quantised weights can't be moved afterwards.
+    with _explained(checkpoint.source, "a causal language model"):
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            checkpoint.model,
+            revision=_commit(checkpoint),
+            dtype=dtype,
+            trust_remote_code=arguments.trust_remote_code,
+            output_loading_info=True,
+            **options,
+        )
+    base: PreTrainedModel = loaded[0]
+    if missing := sorted(name for name in loaded[1]["missing_keys"] if not scheme_of(name)):
+        raise ValueError(
+            f"{checkpoint.source} lacks {len(missing)} of the base's tensors, such as "
+            f"{missing[0]!r}, which would be left random; save the model with save_pretrained"
+        )
+    if not options:
+        torch.nn.Module.to(base, device)
+    # `load_head` looks for the head at this commit, which newer transformers doesn't record.
+    base.config._commit_hash = _commit(checkpoint)
+    return base
+
+
+def _apply_adapter(base: PreTrainedModel, adapter: Checkpoint, tokens: int) -> None:
+    with _explained(adapter.source, "a PEFT adapter"):
+        _restore_vocabulary(base, adapter, tokens)
+        loaded = base.load_adapter(adapter.model, adapter_kwargs={"revision": _commit(adapter)})
+    if missing := sorted(getattr(loaded, "missing_keys", ())):
+        raise ValueError(
+            f"{adapter.source} lacks {len(missing)} of the adapter's tensors, such as "
+            f"{missing[0]!r}; save it from the model itself, outside any wrapper such as "
+            "torch.compile's, and check the base that its config names"
+        )
+
+
+def _restore_vocabulary(base: PreTrainedModel, adapter: Checkpoint, tokens: int) -> None:
+    """Resize the base as it was for training, going by the embeddings that PEFT then stores."""
+    layers = base.get_input_embeddings(), base.get_output_embeddings()
+    paths = {unwrapped(f"{path}.weight") for path, layer in base.named_modules() if layer in layers}
+    file = next(filter(adapter.folder.has, _ADAPTER_WEIGHTS), "")
+    header = adapter.header(file) if file else {}
+    stored = [name for name in header if unwrapped(name) in paths]
+    size = base.config.get_text_config().vocab_size
+    # The tokenizer's length is only a guess: training scripts often pad the embeddings beyond it.
+    wanted = header[stored[0]].shape[0] if stored else max(tokens, size)
+    if wanted != size:
+        base.resize_token_embeddings(wanted, mean_resizing=False)
+    # Loading would replace only one side of a tie, and leave the other's new rows random.
+    if len(stored) == 1 and ".base_layer." in stored[0]:
+        shared = base.get_input_embeddings().weight
+        if shared is base.get_output_embeddings().weight:
+            shared.data.copy_(adapter.read(stored[0], file))
+
+
+def _commit(checkpoint: Checkpoint) -> str | None:
+    return checkpoint.folder.commit if isinstance(checkpoint.folder, Repository) else None
+
+
+def _stored_dtype(checkpoint: Checkpoint) -> str:
+    return checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype") or "float32"
+
+
+def _require(feature: str, extra: str, *packages: str) -> None:
+    if missing := [name for name in packages if find_spec(name) is None]:
+        raise ValueError(
+            f"{feature} needs {' and '.join(missing)}; install fused-mtp with its `{extra}` extra"
+        )
+
+
+@contextmanager
+def _explained(name: str, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # A damaged file, or a model's own code, can raise anything.
+        cause = str(error).strip().partition("\n")[0]
+        if not isinstance(error, ImportError | OSError | RuntimeError | ValueError):
+            cause = f"{type(error).__name__}: {cause}"
+        cause = next((ours for sign, ours in _CAUSES.items() if sign in str(error)), cause)
+        raise ValueError(f"can't load {name} as {kind}: {cause}") from error
+
+
+def _quieten() -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    enable_progress_bars()  # A download can take minutes.
+    huggingface_hub.logging.set_verbosity(logging.ERROR)
+
+
+def _device(name: str | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.empty(1, device=device)
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise ValueError(f"this torch can't use device {name!r}; try --device cpu") from error
+    return device

@@ -1,0 +1,27 @@
+"""`mtp graft`."""
+
+import argparse
+
+from mtp.cli.options import Commands, add_checkpoint_options, add_out_option
+
+
+def add_parser(commands: Commands) -> None:
+    summary = "copy a checkpoint that lost its head, with the head put back"
+    parser = commands.add_parser("graft", help=summary, description=summary)
+    parser.add_argument("head", metavar="HEAD", help="a head folder, or the original checkpoint")
+    add_checkpoint_options(parser)
+    parser.add_argument("--head-revision", metavar="REVISION", help="the same, for HEAD")
+    add_out_option(parser)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from mtp.checkpoint.files import Checkpoint
+    from mtp.checkpoint.grafting import graft
+    from mtp.checkpoint.reading import read_head
+    from mtp.checkpoint.writing import new_folder
+
+    with new_folder(arguments.out) as folder:
+        target = Checkpoint(arguments.checkpoint, arguments.revision)
+        scheme = graft(read_head(arguments.head, arguments.head_revision), target, folder)
+    print(f"Saved the model in {arguments.out}, with its head under {scheme.family}'s names.")

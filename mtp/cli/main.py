@@ -1,0 +1,46 @@
+"""The `mtp` command. Commands import torch only when they run, so that help is instant."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from mtp.cli import extract, generate, graft, inspect, train, vllm_config
+
+_COMMANDS = (generate, train, inspect, extract, graft, vllm_config)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="mtp", description="Multi-token prediction: the same text from a model, sooner."
+    )
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for command in _COMMANDS:
+        command.add_parser(commands)
+    arguments = parser.parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            arguments.run(arguments)
+    except BrokenPipeError:  # The reader has gone, as `head` does. Python would flush once more.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (FloatingPointError, OSError, ValueError) as error:
+        print(f"mtp: error: {error}", file=sys.stderr)
+        return 1
+    except RuntimeError as error:
+        from torch import OutOfMemoryError
+
+        if not isinstance(error, OutOfMemoryError):
+            raise
+        print("mtp: error: the device is out of memory; try --load-in-4bit", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("\nmtp: interrupted", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"mtp: warning: {message}", file=sys.stderr)

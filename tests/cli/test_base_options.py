@@ -1,0 +1,115 @@
+import argparse
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from mtp.cli.base_model import load_base
+from mtp.cli.main import main
+from mtp.cli.options import add_base_options, base_option_words
+from tests import tiny
+from tests.checkpoint import variants
+
+
+def parse(*words):
+    parser = argparse.ArgumentParser()
+    add_base_options(parser)
+    return parser.parse_args([str(word) for word in words])
+
+
+@pytest.fixture
+def ernie(tmp_path):
+    tiny.save_ernie(tmp_path / "ernie")
+    tiny.byte_tokenizer().save_pretrained(tmp_path / "ernie")
+    return tmp_path / "ernie"
+
+
+def test_the_options_can_be_repeated_in_a_command():
+    words = ["--revision", "v2", "--dtype", "float16", "--load-in-4bit", "--trust-remote-code"]
+    assert base_option_words(parse("model", *words)) == words
+
+
+def test_four_bits(ernie):
+    pytest.importorskip("bitsandbytes")
+    base, _ = load_base(parse(ernie, "--load-in-4bit"))
+    assert base.model.layers[0].self_attn.q_proj.weight.dtype == torch.uint8
+    assert main(["generate", str(ernie), "Hi", "--max-new-tokens", "4", "--load-in-4bit"]) == 0
+
+
+def test_an_adapter_folder(ernie, tmp_path, capsys):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    tuned = peft.get_peft_model(tiny.load_base(ernie), config).eval()
+    adapter = tmp_path / "adapter"
+    tuned.save_pretrained(adapter)
+    base, _ = load_base(parse(adapter))
+    torch.testing.assert_close(base(variants.TOKENS).logits, tuned(variants.TOKENS).logits)
+    command = ["generate", str(adapter), "Hi", "--max-new-tokens", "4"]
+    assert main([*command, "--compare"]) == 0
+    assert main([*command, "--load-in-4bit"]) == 0
+    assert main(["inspect", str(adapter)]) == 1
+    assert f"give its base, {ernie}" in capsys.readouterr().err
+
+
+def test_a_base_is_never_left_random(ernie):
+    tensors = tiny.save_ernie(ernie)
+    del tensors["model.layers.1.self_attn.q_proj.weight"]
+    tiny.write_tensors(ernie, tensors)
+    with pytest.raises(ValueError, match=r"lacks 1 of the base's tensors.*q_proj"):
+        load_base(parse(ernie))
+
+
+def test_a_head_or_a_file_is_no_base(ernie, tmp_path):
+    assert main(["extract", str(ernie), "--out", str(tmp_path / "head")]) == 0
+    with pytest.raises(ValueError, match=f"is a head; give its base, {ernie}"):
+        load_base(parse(tmp_path / "head"))
+    with pytest.raises(ValueError, match="give the model's folder"):
+        load_base(parse(ernie / "model.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("size", "settings"),
+    [
+        (320, {}),
+        (256, {}),
+        (320, {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        (320, {"target_modules": ["embed_tokens"]}),
+    ],
+    ids=["padded", "trimmed", "saved whole", "adapted"],
+)
+def test_an_adapter_with_a_resized_vocabulary(ernie, tmp_path, size, settings):
+    peft = pytest.importorskip("peft")
+    base = tiny.load_base(ernie)
+    base.resize_token_embeddings(size, mean_resizing=False)
+    settings = {"r": 2, "target_modules": ["q_proj"], "init_lora_weights": False} | settings
+    tuned = peft.get_peft_model(base, peft.LoraConfig(**settings)).eval()
+    tuned.save_pretrained(tmp_path / "adapter")
+    base, _ = load_base(parse(tmp_path / "adapter"))
+    tokens = variants.TOKENS % 256
+    torch.testing.assert_close(base(tokens).logits, tuned(tokens).logits)
+    assert main(["generate", str(tmp_path / "adapter"), "Hi", "--max-new-tokens", "4"]) == 0
+
+
+def test_an_adapter_is_never_left_unapplied(ernie, tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"])
+    peft.get_peft_model(tiny.load_base(ernie), config).save_pretrained(tmp_path / "adapter")
+    file = tmp_path / "adapter/adapter_model.safetensors"
+    tensors = load_file(file)
+    compiled = {n.replace("model.layers", "_orig_mod.model.layers"): t for n, t in tensors.items()}
+    save_file({name: tensor.clone() for name, tensor in compiled.items()}, file)
+    with pytest.raises(ValueError, match="lacks 4 of the adapter's tensors"):
+        load_base(parse(file.parent))
+
+
+def test_the_faults_of_a_saved_model_are_explained(ernie):
+    (ernie / "tokenizer.json").write_text("{}")
+    with pytest.raises(ValueError, match="as a tokenizer"):
+        load_base(parse(ernie))
+    for file in ernie.glob("tokenizer*"):
+        file.unlink()
+    with pytest.raises(ValueError, match="copy the model's tokenizer files"):
+        load_base(parse(ernie))
+    tiny.edit_json(ernie / "config.json", vocab_size=256)
+    with pytest.raises(ValueError, match="correct vocab_size"):
+        load_base(parse(ernie))
