@@ -1,0 +1,71 @@
+"""Tokens per pass of the head alone with 3 drafts, and what reading fewer bytes costs in them.
+
+Greedy text doesn't depend on the drafts, so each text is written once and then replayed.
+"""
+
+from collections import Counter, defaultdict
+
+import torch
+from rich.progress import track
+
+import mtp
+from bench import prompts
+from mtp.cli.base_model import load_base
+from mtp.decode.base_model import BaseRunner
+from mtp_kernels.cpu_linear import LinearTuner
+
+DRAFTS = 3
+
+
+def count_passes(head, text, hidden, prompt_length):
+    """Count the passes that `mtp.generate` would take for `text`."""
+    drafter, appended, known, passes = mtp.Drafter(head), 0, prompt_length + 1, 1
+    while known < text.shape[1]:
+        draft = drafter.propose(
+            text[:, appended + 1 : known], hidden[:, appended : known - 1], DRAFTS
+        )
+        truth = text[:, known : known + DRAFTS]
+        accepted = int((draft.tokens[:, : truth.shape[1]] == truth).cumprod(-1).sum())
+        appended, known, passes = known - 1, known + accepted + 1, passes + 1
+    return passes
+
+
+def variants(base, source):
+    heads = {}
+    for vocabulary in ("whole", "draft"):
+        for precision in ("float", "int8"):
+            head = heads[f"{vocabulary}, {precision}"] = mtp.load_head(base, source)
+            head.set_draft_int8(precision == "int8")
+            if vocabulary == "whole":
+                head.set_draft_vocab(None)
+    return heads
+
+
+def main():
+    arguments = prompts.parser(__doc__).parse_args()
+    base, tokenizer = load_base(arguments)
+    head, heads = mtp.load_head(base, arguments.head), variants(base, arguments.head)
+    totals, tuner = defaultdict(Counter), LinearTuner()
+    for task, ids in track(prompts.sample(arguments, tokenizer, base.device), "Decoding"):
+        options = {"max_new_tokens": arguments.max_new_tokens, "do_sample": False}
+        options["attention_mask"] = torch.ones_like(ids)
+        out = mtp.generate(base, head, ids, DRAFTS, lookup=False, **options)
+        text = out.sequences
+        _, hidden = BaseRunner(base, text.shape[1], tuner).forward(text, keep=1)
+        counts = Counter({n: count_passes(h, text, hidden, ids.shape[1]) for n, h in heads.items()})
+        counts.update(tokens=out.stats.new_tokens, generate=out.stats.passes)
+        for group in (task, "~all"):
+            totals[group] += counts
+
+    columns = ["generate", *heads]
+    print(
+        "generate: mtp.generate with the head as saved. Others: replayed, by vocabulary and weights"
+    )
+    print(f"{'':16}" + "".join(f"{name:>14}" for name in columns))
+    for group, counts in sorted(totals.items()):
+        figures = "".join(f"{counts['tokens'] / counts[name]:14.3f}" for name in columns)
+        print(f"{group.lstrip('~'):16}{figures}")
+
+
+if __name__ == "__main__":
+    main()

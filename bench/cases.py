@@ -1,0 +1,62 @@
+"""The sizes that the benchmarks cover."""
+
+from dataclasses import dataclass
+
+import torch
+
+from kernel_checks.examples import Shape, make_example
+
+
+@dataclass(frozen=True)
+class Case:
+    """One new token for each of `rows` texts."""
+
+    name: str
+    shape: Shape
+    rows: int
+    dtype: torch.dtype
+    device: str
+
+    def __str__(self):
+        return f"{self.name}-{self.rows}"
+
+    @property
+    def context(self):
+        """The cached entries of each text: fewer for many rows, so that the cache fits."""
+        return max(16, min(512, 32768 // self.rows))
+
+    @property
+    def peak_bytes(self):
+        """A bound: the largest matrices and the logits, with the copies that checking takes."""
+        shape = self.shape
+        outputs = shape.vocabulary + 3 * shape.intermediate + 4 * shape.hidden
+        return outputs * (12 * shape.hidden + 40 * self.rows)
+
+    def example(self, stage):
+        return make_example(
+            stage,
+            self.shape,
+            self.rows,
+            dtype=self.dtype,
+            device=self.device,
+            capacity=self.context,
+        )
+
+
+def shape_for(hidden):
+    """Return a Llama-like shape around a hidden size."""
+    head_dim = 128 if hidden >= 2048 else 64
+    kv_heads = max(1, hidden // head_dim // 4)
+    return Shape(hidden, 4 * kv_heads, kv_heads, head_dim, 4 * hidden, min(103424, 32 * hidden))
+
+
+def least_bytes(example, result):
+    """Count each input and output once. Of a cache that is written, only the new entries count."""
+    skipped = ("key_cache", "value_cache", "cos_sin") if example.stage == "qkv" else ()
+    tensors = [
+        value
+        for name, value in example.arguments.items()
+        if torch.is_tensor(value) and name not in skipped
+    ]
+    tensors += [example.arguments[name][..., :1, :] for name in skipped]
+    return sum(t.nbytes for t in (*tensors, *(result if isinstance(result, tuple) else [result])))

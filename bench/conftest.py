@@ -1,0 +1,164 @@
+"""Options, cases and timing for the microbenchmarks. See docs/benchmarks.md."""
+
+import os
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+import torch
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+if DEVICE == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"  # For counting bytes. Must precede Triton's import.
+
+from bench import hardware  # noqa: E402
+from bench.cases import Case, shape_for  # noqa: E402
+from bench.results import Results  # noqa: E402
+from bench.timing import Clock  # noqa: E402
+from kernel_checks.examples import SHAPES, STAGES  # noqa: E402
+
+METHODS = ("ours", "eager", "compile", "fused-norm")
+ROWS = (1, 4, 16, 64, 512, *([8192] if DEVICE == "cuda" else []))
+SECONDS_PER_CASE = 0.05 if DEVICE == "cuda" else 0.5
+WARM_UP_SECONDS = 0.05 if DEVICE == "cuda" else 3.0
+
+
+@dataclass
+class Run:
+    clock: Clock
+    results: Results
+    deadline: float
+    kept: dict = field(default_factory=dict)
+
+
+RUN = pytest.StashKey[Run]()
+
+
+def positive(text):
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def pytest_addoption(parser):
+    add = parser.getgroup("fused-mtp").addoption
+    add("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    add("--hidden", type=positive, help="a hidden size, in place of --shapes")
+    add("--rows", nargs="+", type=positive, default=ROWS)
+    add("--dtype", choices=["float32", "float16", "bfloat16"], help="default: fp32 CPU, bf16 GPU")
+    add("--operations", nargs="+", choices=[*STAGES, "step"], default=[*STAGES, "step"])
+    add("--methods", nargs="+", choices=METHODS, default=METHODS)
+    add("--sweep", action="store_true", help="time other tiles, in place of the peers")
+    add("--budget", type=float, default=float("inf"), help="skip what is left after these seconds")
+    add("--out", type=Path, default=Path("results"), help="the folder for the results")
+
+
+def pytest_configure(config):
+    dtype = config.option.dtype or ("bfloat16" if DEVICE == "cuda" else "float32")
+    results = Results(hardware.describe(DEVICE), dtype)
+    config.stash[RUN] = Run(Clock(DEVICE), results, time.monotonic() + config.option.budget)
+
+
+def pytest_generate_tests(metafunc):
+    option, run = metafunc.config.option, metafunc.config.stash[RUN]
+    shapes = {name: SHAPES[name] for name in option.shapes}
+    if option.hidden:
+        shapes = {f"hidden-{option.hidden}": shape_for(option.hidden)}
+    dtype = getattr(torch, run.results.dtype)
+    lean = ["ours-lean"] if "ours" in option.methods else []
+    axes = {
+        "case": [Case(*shape, n, dtype, DEVICE) for shape in shapes.items() for n in option.rows],
+        "stage": [name for name in option.operations if name != "step"],
+        "method": option.methods,
+        "step_method": [*lean, *option.methods],
+    }
+    for name, values in axes.items():
+        if name in metafunc.fixturenames:
+            metafunc.parametrize(name, values, ids=str)
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_wanted(item):
+        is_step = item.path.stem == "test_step"
+        is_sweep = item.path.stem == "test_tiles"
+        return is_sweep == config.option.sweep and (
+            not is_step or "step" in config.option.operations
+        )
+
+    # Few rows first: they matter most, and a budget may cut the rest.
+    items[:] = sorted(filter(is_wanted, items), key=lambda item: item.callspec.params["case"].rows)
+    for item in items:
+        item.add_marker(pytest.mark.benchmark(timer=config.stash[RUN].clock))
+
+
+@pytest.fixture(autouse=True)
+def _within_limits(request, case):
+    run = request.config.stash[RUN]
+    if time.monotonic() > run.deadline:
+        run.results.past_budget.append(request.node.name)
+        pytest.skip("past the time budget")
+    if case.peak_bytes > 0.8 * run.clock.memory():
+        pytest.skip("too large for this device's memory")
+    torch.manual_seed(0)
+    with torch.inference_mode():
+        yield
+
+
+@pytest.fixture
+def results(request):
+    return request.config.stash[RUN].results
+
+
+@pytest.fixture
+def stages(request):
+    return [name for name in request.config.option.operations if name != "step"]
+
+
+@pytest.fixture
+def gpu_dtype(request):
+    return getattr(torch, request.config.option.dtype or "bfloat16")
+
+
+@pytest.fixture
+def latest(request):
+    """Keep the last inputs that were built, so that every method gets the same ones."""
+    kept = request.config.stash[RUN].kept
+
+    def get(key, build):
+        if key not in kept:
+            kept.clear()
+            kept[key] = build()
+        return kept[key]
+
+    return get
+
+
+@pytest.fixture
+def measure(request, results):
+    clock = request.config.stash[RUN].clock
+
+    def timed(function, case, operation, method, least_bytes):
+        benchmark = request.getfixturevalue("benchmark")
+        if results.bandwidth is None:
+            results.bandwidth, results.floor_seconds = clock.bandwidth(), clock.floor()
+        prepared = clock.prepare(function)
+        # The CPU step settles on its matrix products during its first dozen calls.
+        start, warm_ups = time.monotonic(), 0
+        while warm_ups < 16 and time.monotonic() - start < WARM_UP_SECONDS:
+            seconds, warm_ups = clock.measure(prepared), warm_ups + 1
+        rounds = min(max(int(SECONDS_PER_CASE / seconds), 3), 40)
+        benchmark.group = f"{case} {operation}"
+        benchmark.pedantic(clock.measure, (prepared,), rounds=rounds)
+        row = {"shape": case.name, "rows": case.rows, "operation": operation, "method": method}
+        results.timings.append(row | {"seconds": benchmark.stats["median"], "bytes": least_bytes})
+
+    return timed
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_terminal_summary(terminalreporter, config):
+    results = config.stash[RUN].results
+    results.compare()
+    results.save(config.option.out)
+    terminalreporter.write(f"\n{results.text()}Saved in {config.option.out}\n")

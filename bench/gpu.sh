@@ -1,0 +1,64 @@
+#!/usr/bin/env bash
+# Run the GPU tests, the benchmarks and a tile sweep on random weights, in under 10 minutes.
+#
+#     bench/gpu.sh [--rehearse] [FOLDER]
+#
+# Needs no network and no install: only a Python (set PYTHON) with torch, Triton, transformers,
+# rich, matplotlib, pytest and pytest-benchmark. --rehearse runs the same steps small, on any
+# machine.
+set -uo pipefail
+
+rehearse=false
+if [[ ${1-} == --rehearse ]]; then
+    rehearse=true
+    shift
+fi
+out=$(realpath -m "${1:-results/gpu}")
+cd "$(dirname "$0")/.."
+python=${PYTHON:-$([[ -x .venv/bin/python ]] && echo .venv/bin/python || echo python3)}
+export PYTHONPATH=$PWD:$PWD/kernels HF_HUB_OFFLINE=1
+
+if $rehearse; then
+    tests=(tests/decode/test_drafter.py -k static_buffers)
+    headline=(--hidden 32 --rows 1 --operations concat step)
+    sweep=(--hidden 32 --rows 1 2 --operations qkv attention)
+    rest=(--hidden 32 --rows 3 --methods ours eager fused-norm)
+elif "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
+    tests=(tests/decode tests/kernels -k "gpu or triton")
+    headline=(--shapes ernie-21b --rows 1 --operations step concat)
+    sweep=(--shapes ernie-21b --rows 1 16)
+    rest=(--shapes ernie-21b smollm2-135m ernie-300b)
+else
+    echo "$0: $python finds no GPU; set PYTHON to one whose torch does, or pass --rehearse" >&2
+    exit 2
+fi
+# Most of the tests' time is compilation, which spreads well over cores.
+if ! $rehearse && "$python" -c 'import xdist' 2>/dev/null; then
+    tests+=(-n auto --maxprocesses 6)
+fi
+
+mkdir -p "$out"
+failed=0
+# step NAME SECONDS PYTEST_ARGUMENTS...: a failure is noted, and the later steps still run.
+step() {
+    local name=$1 seconds=$2
+    shift 2
+    echo "== $name"
+    $rehearse && seconds=1200
+    timeout --signal INT --kill-after 5 "$seconds" "$python" -m pytest -q -p no:cacheprovider "$@" \
+        2>&1 | tee "$out/$name.log" || { echo "== $name failed"; failed=1; }
+}
+# A benchmark's budget ends early enough for its last case and its report.
+benchmark() {
+    local name=$1 seconds=$2
+    shift 2
+    $rehearse || set -- --budget $((seconds - 35)) "$@"
+    step "$name" "$seconds" bench --benchmark-quiet --out="$out/$name" "$@"
+}
+
+step tests 190 "${tests[@]}"
+benchmark headline 110 "${headline[@]}"
+benchmark sweep 110 --sweep "${sweep[@]}"
+benchmark all 160 "${rest[@]}"
+echo "Results are in $out"
+exit $failed

@@ -1,0 +1,24 @@
+"""Each operation beside its peers."""
+
+from functools import partial
+
+import pytest
+
+from bench.cases import least_bytes
+from bench.peers import operation_peer
+from kernel_checks.accuracy import ALLOWED_RATIO, assert_accurate
+
+
+@pytest.fixture
+def example(case, stage, latest):
+    return latest((case, stage), lambda: case.example(stage))
+
+
+def test_operation(case, stage, method, example, measure):
+    run = partial(example.run, "auto") if method == "ours" else operation_peer(method, example)
+    if run is None:
+        pytest.skip("the operation has no norm to fuse")
+    result = run()
+    # A peer need only be right; ours must also be as accurate as the checks demand.
+    assert_accurate(example, result, ALLOWED_RATIO if method == "ours" else 4.0)
+    measure(run, case, stage, method, least_bytes(example, result))
