@@ -17,8 +17,8 @@ from mtp.train.dialogue import Dialogues, Write
 from mtp_kernels.cpu_linear import LinearTuner
 
 # Rows and their length, cycled through. Long rows teach long contexts but cost more per token.
-SHARD_SHAPES = ((192, 192), (160, 256), (128, 384), (192, 192), (160, 256), (64, 768))
-_TOP_K = 40
+SHARD_SHAPES = ((192, 192), (112, 384), (160, 256), (80, 576))
+_TOP_K = 100
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """Model-written seeds for the corpus: how a user's turn starts. The base writes the rest.
 
-In a task, `{topic}`, `{name}`, `{number}` and `{language}` are drawn from the lists here.
-`{line}` lets the base finish the sentence, `{problem}` lets it write up to a question mark,
-`{passage}` lets it write a long text, and `{foreign}` a sentence in another language.
+In a task, `{topic}`, `{name}`, `{number}` and `{language}` are drawn from the lists here, and
+`{word}` and `{entity}` from the tokenizer's vocabulary. `{line}` lets the base finish the sentence,
+`{problem}` lets it write up to a question mark, `{passage}` lets it write a long text, and
+`{foreign}` a sentence in another language.
 """
 
 
@@ -32,36 +33,45 @@ NAMES = _words(
     """Anna, Ben, Carlos, Dana, Emma, Frank, Grace, Henry, Irene, Jack, Karen, Leo, Maria, Nina,
     Omar, Paul, Rachel, Sam, Tom, Vera, Wendy, John, Mary, James, Lisa, Mark, Sarah, David"""
 )
-LANGUAGES = _words("French, German, Spanish, Italian, Portuguese, Dutch")
+LANGUAGES = _words("French, French, German, German, German, Spanish, Italian, Portuguese, Dutch")
 FOREIGN_STARTS = {
     "French": _words("Le gouvernement, Il y a, Nous avons, La ville de, Selon les, Je ne"),
-    "German": _words("Die Stadt, Der neue, Es gibt, Wir haben, Nach dem, Im Jahr, Das ist, Auch"),
+    "German": _words(
+        """Die Stadt, Der neue, Es gibt, Wir haben, Nach dem, Im Jahr, Das ist, Auch die, Am Montag,
+        Die Polizei, Ich habe, Sie sagte, Bei der, Für die, Aber wenn, Er wurde, Mit einem"""
+    ),
     "Spanish": _words("El gobierno, La ciudad, Hay muchos, Los niños, En el año, No es"),
     "Italian": _words("Il governo, La città, Ci sono, Abbiamo, Non è"),
     "Portuguese": _words("O governo, A cidade, Não é, Os alunos"),
     "Dutch": _words("De regering, Het is, Er zijn, Wij hebben"),
 }
-PASSAGE_STARTS = (
+# Real prompts hold names that a model could not have guessed, and that an answer has to copy.
+PARAGRAPH_STARTS = (
     "A new report on {topic}",
-    "The history of {topic}",
-    "In 19{number}, ",
-    "In 20{number}, the",
-    "Officials said on Monday that",
-    "Police have",
-    "{name}",
+    "The history of {word}",
+    "In 19{number}, {entity}",
+    "In 20{number}, the {entity}",
+    "Officials in {entity} said on Monday that",
+    "Police have arrested {name} {entity}, {number},",
+    "{name} {entity}",
+    "{name} {entity}, who",
+    "{entity} is a",
+    "{entity} was",
     "A {number}-year-old",
-    "The former",
-    "News on {topic}: The",
-    "From an encyclopedia entry on {topic}: The",
-    "Researchers who study {topic}",
-    "Dear {name},",
-    "The film",
-    "The team",
-    "The company",
-    "Last week,",
+    "The former {entity}",
+    "News on {topic}: The {entity}",
+    "Researchers at {entity} who study {word}",
+    "The film stars {name} {entity} as",
+    "The song was written by {entity} and",
+    "The team beat {entity}",
+    "The company, {entity},",
+    "Last week, {entity}",
+    "The {word} of {entity}",
+    "According to {entity}, the {word}",
+    "'We were {word},' said {name} {entity}. '",
 )
 
-SHORT_TASKS = (
+_QUESTIONS = (
     "What{line}",
     "Who{line}",
     "When{line}",
@@ -73,22 +83,29 @@ SHORT_TASKS = (
     "when did the{line}",
     "where is the{line}",
     "what is the name of{line}",
-    "Who played{line}",
+    "who is {entity} in{line}",
+    "when was the {entity}{line}",
+    "where does the {word}{line}",
+    "what is the meaning of {word}{line}",
+    "Who played {entity} in{line}",
     "Who wrote{line}",
+    "Who won the{line}",
     "A quiz question on {topic}: Who{line}",
     "A quiz question on {topic}: When{line}",
     "I have a question about {topic}. What{line}",
-    "I am reading about {topic}. How{line}",
-    "Tell me about {topic}.",
-    "Explain{line}",
+    "I am reading about {word}. How{line}",
+    "Tell me about {entity}.",
+)
+_REQUESTS = (
+    "Explain {word}{line}",
     "Describe{line}",
     "Compare {topic} and{line}",
     "Give me advice on {topic}. I{line}",
-    "List some facts about {topic}.",
-    "Write a short story about {name} and {topic}.",
+    "List some facts about {word}.",
+    "Write a short story about {name} and {word}.",
     "Write a blog post about {topic}, and{line}",
     "Write a poem about{line}",
-    "Write an email to{line}",
+    "Write an email to {name} {entity}{line}",
     "Imagine that you are{line} How{line}",
     "Act as an expert on {topic}. Can you{line}",
     "Write a Python function that{line}",
@@ -96,27 +113,37 @@ SHORT_TASKS = (
     "Implement{line}",
     "How do I use SQL to{line}",
     "In JavaScript, how{line}",
+    "Correct the grammar: She{line}",
+    "Rewrite this more formally: I{line}",
+)
+_PROBLEMS = (
     "Solve for x:{line}",
     "Find the{line}",
     "If{problem}",
     "{name} has {number}{problem}",
-    "{name} buys {number}{problem}",
+    "{entity} buys {number}{problem}",
     "{name} earns ${number}{problem}",
-    "{name} and {name} are{problem}",
+    "{name} and {entity} are{problem}",
+    "{name} spends {number} minutes{problem}",
+    "{entity} has twice as many{problem}",
     "A shop sells{problem}",
     "There are {number}{problem}",
     "Every day, {name}{problem}",
     "A train{problem}",
+)
+_TRANSLATIONS = (
     "Translate this from {language} into English: {foreign}",
+    "Translate from {language}: {foreign} {foreign}",
     "Put this {language} sentence into English.\n{foreign}",
     "What does this mean in English? {foreign}",
     "Translate into {language}: The{line}",
-    "Correct the grammar: She{line}",
-    "Rewrite this more formally: I{line}",
 )
+# A kind is drawn first, so that a kind's share doesn't depend on the length of its list.
+SHORT_TASKS = (_QUESTIONS, _QUESTIONS, _REQUESTS, _REQUESTS, _PROBLEMS, _TRANSLATIONS)
 QUOTING_TASKS = (
     "Summarize this text.\n\n{passage}",
     "Give a short summary: {passage}",
+    "Summarize the article: {passage}",
     "{passage}\n\nSummarize the above.",
     "{passage}\n\nWhat are the main points?",
     "{passage}\n\nQuestion: What{line}",
@@ -125,4 +152,14 @@ QUOTING_TASKS = (
     "Answer from the text.\n\n{passage}\n\nWhere{line}",
     "Rewrite this in plain words:\n{passage}",
     "List the names, dates and numbers in this text as JSON.\n\n{passage}",
+)
+# Further turns on one passage teach copying without the cost of writing another.
+FOLLOW_UPS = (
+    "Summarize the text.",
+    "Who is named in the text, and what did they do?",
+    "Repeat the first paragraph.",
+    "Rewrite the text as a news report.",
+    "According to the text, what{line}",
+    "According to the text, who{line}",
+    "In the passage, when{line}",
 )

@@ -15,7 +15,8 @@ from mtp.head.folder import replacing
 from mtp.head.module import Head
 from mtp.head.vocabulary import most_frequent
 from mtp.train.corpus import end_token_ids, plan_shards, write_corpus
-from mtp.train.trainer import Trainer, new_head
+from mtp.train.start import new_head
+from mtp.train.trainer import Trainer
 
 RUN_FORMAT_VERSION = 1
 RECORD_FILE = "training.json"

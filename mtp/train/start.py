@@ -1,11 +1,25 @@
 """A head's starting point: the best linear guess of the base's next state."""
 
 import torch
+from transformers import PreTrainedModel
 
+from mtp.checkpoint.base import fields_from_base, shared_matrices
+from mtp.head.config import STATIC_ROPE_TYPES, HeadConfig
 from mtp.head.module import Head
 from mtp.train.corpus import Rows
 
 _RIDGE = 0.02
+
+
+def new_head(base: PreTrainedModel) -> Head:
+    """Return an untrained fp32 head shaped like one of the base's blocks."""
+    embeddings, output = shared_matrices(base)
+    fields = fields_from_base(base, (embeddings, output))
+    rope = fields["rope_parameters"]
+    if rope.get("rope_type") not in STATIC_ROPE_TYPES or rope.get("partial_rotary_factor", 1) != 1:
+        del fields["rope_parameters"]  # The head learns with whichever RoPE it is given.
+    wide = output.float()
+    return Head(HeadConfig(**fields), wide if embeddings is output else embeddings.float(), wide)
 
 
 @torch.no_grad()

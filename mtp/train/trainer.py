@@ -6,10 +6,7 @@ from pickle import UnpicklingError
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
-from mtp.checkpoint.base import fields_from_base, shared_matrices
-from mtp.head.config import STATIC_ROPE_TYPES, HeadConfig
 from mtp.head.folder import replacing
 from mtp.head.module import Head
 from mtp.head.vocabulary import most_frequent
@@ -30,17 +27,6 @@ _WARMUP_STEPS = 10
 _LONGEST_JUMP = 2048
 
 Piece = tuple[Shard, int, int]
-
-
-def new_head(base: PreTrainedModel) -> Head:
-    """Return an untrained fp32 head shaped like one of the base's blocks."""
-    embeddings, output = shared_matrices(base)
-    fields = fields_from_base(base, (embeddings, output))
-    rope = fields["rope_parameters"]
-    if rope.get("rope_type") not in STATIC_ROPE_TYPES or rope.get("partial_rotary_factor", 1) != 1:
-        del fields["rope_parameters"]  # The head learns with whichever RoPE it is given.
-    wide = output.float()
-    return Head(HeadConfig(**fields), wide if embeddings is output else embeddings.float(), wide)
 
 
 class Trainer:

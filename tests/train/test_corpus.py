@@ -15,7 +15,7 @@ def test_stores_the_bases_states_and_its_own_choices(tmp_path, chat):
     base, _ = tiny.guessable_model(eos_token_id=2)
     rows = write(base, tiny.byte_tokenizer(chat), tmp_path).read(0, 4, torch.device("cpu"))
     assert_close(rows.hidden, base.model(rows.tokens).last_hidden_state, atol=1e-3, rtol=2**-7)
-    likely = base(rows.tokens).logits[:, :-1].topk(40).indices
+    likely = base(rows.tokens).logits[:, :-1].topk(100).indices
     was_likely = (likely == rows.tokens[:, 1:, None]).any(-1)
     assert was_likely[rows.written[:, 1:]].all()
     assert 0.2 < rows.written.float().mean() < 1
