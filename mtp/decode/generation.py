@@ -29,6 +29,8 @@ from mtp.head.module import Head
 from mtp_kernels.cpu_linear import LinearTuner
 
 _RESERVED_NEW_TOKENS = 256
+_SOURCES = ("head", "lookup", "both")
+_PHASES = ("prompt", "draft", "verify", "other")
 
 
 @dataclass
@@ -38,6 +40,9 @@ class Stats:
     # By draft position: the drafts that were judged, because all before them were accepted.
     drafted: list[int] = field(default_factory=list)
     accepted: list[int] = field(default_factory=list)
+    drafted_by_source: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_SOURCES, 0))
+    accepted_by_source: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_SOURCES, 0))
+    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_PHASES, 0.0))
 
     @property
     def tokens_per_pass(self) -> float:
