@@ -1,25 +1,36 @@
 """A head's starting point: the best linear guess of the base's next state."""
 
+from dataclasses import replace
+
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from mtp.checkpoint.base import fields_from_base, shared_matrices
-from mtp.head.config import STATIC_ROPE_TYPES, HeadConfig
+from mtp.checkpoint.settings import block_fields
+from mtp.head.config import HeadConfig
 from mtp.head.module import Head
 from mtp.train.corpus import Rows
 
+ROPE_THETA = 1e12
+_FROM_WEIGHTS = ("embedding_scale", "base_model", "base_fingerprint")
 _RIDGE = 0.02
 
 
+def head_config(base_config: PreTrainedConfig, vocab_size: int, hidden_size: int) -> HeadConfig:
+    """Return the shape of a new head for a base with this text config."""
+    fields = block_fields(base_config, vocab_size, hidden_size)
+    fields["rope_parameters"] = {"rope_type": "default", "rope_theta": ROPE_THETA}
+    return HeadConfig(**fields)
+
+
 def new_head(base: PreTrainedModel) -> Head:
-    """Return an untrained fp32 head shaped like one of the base's blocks."""
+    """Return an untrained fp32 head for the base."""
     embeddings, output = shared_matrices(base)
+    shape = head_config(base.config.get_text_config(), *output.shape)
     fields = fields_from_base(base, (embeddings, output))
-    rope = fields["rope_parameters"]
-    if rope.get("rope_type") not in STATIC_ROPE_TYPES or rope.get("partial_rotary_factor", 1) != 1:
-        del fields["rope_parameters"]  # The head learns with whichever RoPE it is given.
+    config = replace(shape, **{name: fields[name] for name in _FROM_WEIGHTS})
     wide = output.float()
-    return Head(HeadConfig(**fields), wide if embeddings is output else embeddings.float(), wide)
+    return Head(config, wide if embeddings is output else embeddings.float(), wide)
 
 
 @torch.no_grad()
