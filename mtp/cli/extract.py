@@ -32,7 +32,7 @@ def add_parser(commands: Commands) -> None:
         "--data",
         type=Path,
         metavar="FILE",
-        help="a sample of what the model will write: plain text, .jsonl or .json",
+        help="a sample of what the model will write: plain text, .csv, .jsonl or .json",
     )
     parser.add_argument(
         "--int8",
@@ -92,10 +92,10 @@ def _count(
     arguments: argparse.Namespace, base: str, revision: str | None, vocab_size: int
 ) -> "DraftVocab":
     from mtp.cli.base_model import load_tokenizer
-    from mtp.cli.texts import read_texts
+    from mtp.evaluate.records import read_texts
     from mtp.head.vocabulary import count_draft_vocab
 
-    texts = read_texts(arguments.data)
+    texts = list(read_texts(arguments.data))  # A bad file is named before any download.
     if not base:
         raise ValueError(f"{arguments.checkpoint} names no base to tokenise with; set base_model")
     tokenizer = load_tokenizer(base, revision, arguments.trust_remote_code)

@@ -2,7 +2,7 @@ import gzip
 
 import pytest
 
-from mtp.cli.texts import read_texts
+from mtp.evaluate.records import read_texts
 
 LINES = '{"id": "x1", "text": "café"}\n\n{"messages": [{"role": "user", "content": "tea"}]}\n'
 
@@ -19,7 +19,7 @@ LINES = '{"id": "x1", "text": "café"}\n\n{"messages": [{"role": "user", "conten
 )
 def test_json(tmp_path, name, data):
     (tmp_path / name).write_bytes(data)
-    assert read_texts(tmp_path / name) == ["café", "tea"]
+    assert list(read_texts(tmp_path / name)) == ["café", "tea"]
 
 
 def test_plain_text_keeps_its_lines(tmp_path):
@@ -40,4 +40,4 @@ def test_plain_text_keeps_its_lines(tmp_path):
 def test_refusals(tmp_path, name, data, message):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(ValueError, match=message):
-        read_texts(tmp_path / name)
+        list(read_texts(tmp_path / name))

@@ -1,0 +1,107 @@
+import gzip
+import json
+import tracemalloc
+
+import pytest
+
+from mtp.evaluate.records import Record, read_records, record_from
+
+
+def chat(*pairs, category=None):
+    return Record(tuple({"role": r, "content": c} for r, c in pairs), None, category)
+
+
+EXCHANGE = chat(("user", "Hi"), ("assistant", "Yes"))
+PROMPTS = [chat(("user", 'Café, "au"\nlait;'), category="a"), chat(("user", "Tea"), category="b")]
+ROWS = [{"category": p.category, "prompt": p.messages[0]["content"]} for p in PROMPTS]
+LINES = "\n\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)
+TABLE = 'Category , Prompt\na,"Café, ""au""\nlait;"\n,\nb, Tea,\n'
+
+
+@pytest.mark.parametrize(
+    ("value", "record"),
+    [
+        ({"prompt": "Hi", "completion": "Yes", "text": "both"}, EXCHANGE),
+        ({"instruction": "Hi", "input": float("nan"), "output": "Yes"}, EXCHANGE),
+        ({"instruction": "Add", "input": "1, 2"}, chat(("user", "Add\n\n1, 2"))),
+        ({"question": "Hi", "answer": {"span": [1, 2]}}, chat(("user", "Hi"))),
+        ({"turns": ["A", "B"], "category": 7}, chat(("user", "A"), ("user", "B"), category="7")),
+        ({"system": "S", "input": "Hi"}, chat(("system", "S"), ("user", "Hi"))),
+        ({"messages": repr(list(EXCHANGE.messages))}, EXCHANGE),
+        ({"prompt": [EXCHANGE.messages[0]], "completion": [EXCHANGE.messages[1]]}, EXCHANGE),
+        (
+            {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes"}]},
+            EXCHANGE,
+        ),
+        ([{"role": "User", "content": [{"type": "text", "text": "Hi"}]}], chat(("user", "Hi"))),
+        ({"text": "half \ud83d", "messages": None}, Record(text="half ?")),
+    ],
+)
+def test_spellings(value, record):
+    assert record_from(value, "row 1") == record
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.jsonl", LINES.encode()),
+        ("a.JSONL", LINES.replace("\n", "\r\n").encode("utf-8-sig")),
+        ("a.jsonl.gz", gzip.compress(LINES.encode("utf-16"), mtime=0)),
+        ("a.json", json.dumps(ROWS, indent=2).encode()),
+        ("a.json", json.dumps({"version": 1, "data": ROWS}).encode()),
+        ("a.csv", TABLE.replace("\n", "\r\n").encode("utf-8-sig")),
+        ("a.csv", 'sep=;\nMine\ncategory;prompt\na;"Café, ""au""\nlait;"\nb;Tea'.encode()),
+        ("a.tsv", 'prompt\tcategory\n"Café, ""au""\nlait;"\ta\nTea\tb\n'.encode("utf-16")),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_formats(tmp_path, name, data):
+    (tmp_path / name).write_bytes(data)
+    assert list(read_records(tmp_path / name)) == PROMPTS
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "records"),
+    [
+        ("a.txt", "One\r\n\r\n  Two\u2028too", [Record(text="One"), Record(text="  Two\u2028too")]),
+        ("a.csv", "prompt\nOne, two\n", [chat(("user", "One, two"))]),
+        ("a.jsonl", (json.dumps(EXCHANGE.messages) + "\n") * 2, [EXCHANGE] * 2),
+    ],
+    ids=["lines", "one column", "bare conversations"],
+)
+def test_bare_forms(tmp_path, name, text, records):
+    (tmp_path / name).write_bytes(text.encode())
+    assert list(read_records(tmp_path / name)) == records
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.jsonl", '"a"\n\n{"prompt": "cut\n{"prompt": "b"}\n', "line 3, is not valid JSON"),
+        ("a.jsonl", '"a"\n{"body": "a"}', "line 2, has no text; fill one of"),
+        ("a.jsonl", '{"messages": [{"role": "user"}]}', "line 1, has an incomplete message"),
+        ("a.jsonl", '{"prompt": 5}', "line 1, has content that is not text"),
+        ("a.json", '[\n"a",\n"b"', "line 1, is not valid JSON .the array never ends"),
+        ("a.json", "[]", "holds no text"),
+        ("a.csv", 'id,prompt\n1,"a\nb"\n2,c,d\n', "line 4, has 3 cells"),
+        ("a.csv", 'id,prompt\n1,a\n2,"b\n3,c\n', "line 3, is not valid CSV"),
+        ("a.csv", "id,prompt\n1,a\n2,\n", "line 3, has no text"),
+        ("a.csv", "1,Hello\n", "no header"),
+        ("a.txt", '\n{"prompt": "a"}', "line 2, looks like JSON"),
+    ],
+)
+def test_a_bad_line_is_named(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(ValueError, match=message):
+        list(read_records(tmp_path / name))
+
+
+def test_an_array_on_one_line_streams(tmp_path):
+    rows = [{"text": "é\N{PILE OF POO}" * (n % 97 + 1), "ok": False} for n in range(4000)]
+    size = (tmp_path / "a.json").write_text(json.dumps(rows))
+    tracemalloc.start()
+    pairs = zip(read_records(tmp_path / "a.json"), rows, strict=True)
+    assert all(record.text == row["text"] for record, row in pairs)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < size / 5
