@@ -14,7 +14,7 @@ from transformers import (
 )
 
 import mtp
-from mtp.train.trainer import new_head
+from mtp.train.start import new_head
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB, HIDDEN, INNER, HEADS, KV_HEADS = 260, 64, 96, 4, 2

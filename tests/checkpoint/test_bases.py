@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 import mtp
 from mtp.checkpoint import shipped
 from mtp.checkpoint.report import inspect_checkpoint
-from mtp.train.trainer import new_head
+from mtp.train.start import new_head
 from tests import tiny
 from tests.checkpoint import variants
 

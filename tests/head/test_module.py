@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from transformers import modeling_layers
 
 import mtp
-from mtp.train.trainer import new_head
+from mtp.train.start import new_head
 from tests import reference, tiny
 
 IDS, HIDDEN = tiny.random_ids(2, 11), tiny.random_hidden(2, 11)
