@@ -1,5 +1,6 @@
 """What a head takes from its base model: its shape, its identity and its two large matrices."""
 
+from pathlib import Path
 from typing import Any, cast
 
 from torch import Tensor, nn
@@ -14,17 +15,13 @@ from mtp.errors import CheckpointError
 def shared_matrices(base: PreTrainedModel) -> tuple[Tensor, Tensor]:
     """Return the base's own embedding and output matrices, where its output layer runs.
 
-    A matrix is copied only if the base keeps it on another device, or offloaded.
+    A matrix is copied only if the base keeps it on another device, or offloaded. A bias in the
+    output layer is left out, since a draft need not be exact.
     """
     output_layer, input_layer = base.get_output_embeddings(), base.get_input_embeddings()
     if output_layer is None:
         raise CheckpointError(
             f"{type(base).__name__} has no output layer; load the base with AutoModelForCausalLM"
-        )
-    if getattr(output_layer, "bias", None) is not None and _parameter(output_layer, "bias").any():
-        raise CheckpointError(
-            f"{type(base).__name__} has a bias in its output layer, which a head can't share "
-            "yet; use a base without one"
         )
     output = _parameter(output_layer, "weight")
     if input_layer.weight is output_layer.weight:
@@ -50,9 +47,14 @@ def fields_from_base(
     scale = getattr(config, "embedding_multiplier", None)
     return block_fields(config, *output.shape) | {
         "embedding_scale": float(scale or getattr(base.get_input_embeddings(), "embed_scale", 1.0)),
-        "base_model": base.name_or_path,
+        "base_model": _address(base.name_or_path),
         "base_fingerprint": fingerprint(embeddings),
     }
+
+
+def _address(name: str) -> str:
+    """Return a hub id as it is, and a folder's path so that it is good from any other."""
+    return str(Path(name).resolve()) if name and Path(name).is_dir() else name
 
 
 def _parameter(module: nn.Module, name: str) -> Tensor:

@@ -13,6 +13,7 @@ import torch
 import transformers
 from huggingface_hub.utils.tqdm import enable_progress_bars
 from transformers import (
+    AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
     BitsAndBytesConfig,
@@ -42,25 +43,32 @@ def load_base(arguments: argparse.Namespace) -> tuple[PreTrainedModel, PreTraine
     """Load what the options of `add_base_options` describe."""
     _quieten()
     device = _device(arguments.device)
-    named = checkpoint = Checkpoint(arguments.model, arguments.revision)
-    if Path(arguments.model).expanduser().is_file():
-        raise ValueError(f"{arguments.model} is a file; give the model's folder")
-    if head := folder_config(named):
-        raise ValueError(
-            f"{arguments.model} is a head; give its base, {head.base_model or 'not recorded'}, "
-            "as the model, and the head with --head"
-        )
-    if adapter := named.adapter:
-        _require("a PEFT adapter", "peft", "peft")
-        checkpoint = Checkpoint(adapter["base_model_name_or_path"], adapter.get("revision"))
+    named, checkpoint = _checkpoints(arguments)
     base = _load_model(checkpoint, arguments, device)
     with_tokenizer = named if any(map(named.folder.has, _TOKENIZER_FILES)) else checkpoint
     tokenizer = load_tokenizer(
         with_tokenizer.model, _commit(with_tokenizer), arguments.trust_remote_code
     )
-    if adapter:
+    if named.adapter:
         _apply_adapter(base, named, len(tokenizer))
     return base.eval(), tokenizer
+
+
+def load_skeleton(arguments: argparse.Namespace) -> PreTrainedModel:
+    """Build the base on the meta device from its config alone, in the dtype that it would get."""
+    _quieten()
+    checkpoint, trust = _checkpoints(arguments)[1], arguments.trust_remote_code
+    # The device may be one that this machine lacks.
+    on_cpu = (arguments.device or _device(None).type).startswith("cpu")
+    dtype = arguments.dtype or ("float32" if on_cpu else _stored_dtype(checkpoint))
+    with _explained(checkpoint.source, "a causal language model"), torch.device("meta"):
+        config = AutoConfig.from_pretrained(
+            checkpoint.model, revision=_commit(checkpoint), trust_remote_code=trust
+        )
+        base: PreTrainedModel = AutoModelForCausalLM.from_config(
+            config, dtype=getattr(torch, dtype), trust_remote_code=trust
+        )
+    return base
 
 
 def load_tokenizer(name: str, revision: str | None, trust: bool) -> PreTrainedTokenizerBase:
@@ -73,6 +81,22 @@ def load_tokenizer(name: str, revision: str | None, trust: bool) -> PreTrainedTo
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise ValueError(f"{name} has no tokenizer; copy the model's tokenizer files there")
     return tokenizer
+
+
+def _checkpoints(arguments: argparse.Namespace) -> tuple[Checkpoint, Checkpoint]:
+    """Return what the command names, and the whole model: for an adapter, its base."""
+    named = checkpoint = Checkpoint(arguments.model, arguments.revision)
+    if Path(arguments.model).expanduser().is_file():
+        raise ValueError(f"{arguments.model} is a file; give the model's folder")
+    if head := folder_config(named):
+        raise ValueError(
+            f"{arguments.model} is a head; give its base, {head.base_model or 'not recorded'}, "
+            "as the model, and the head with --head"
+        )
+    if adapter := named.adapter:
+        _require("a PEFT adapter", "peft", "peft")
+        checkpoint = Checkpoint(adapter["base_model_name_or_path"], adapter.get("revision"))
+    return named, checkpoint
 
 
 def _load_model(

@@ -1,56 +1,167 @@
 """`mtp train`."""
 
 import argparse
+import math
 import shlex
+import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mtp.cli.options import Commands, add_base_options, at_least, base_option_words
 
+if TYPE_CHECKING:
+    from mtp.train.report import Invocation
+    from mtp.train.settings import Settings
+
+TOKENS = 500_000
+EPOCHS = 5
+EPOCHS_WITH_MINUTES = 12  # Then the time should end the run, but a small corpus wears out.
+MAX_STATES_GB = 20.0
+
 
 def add_parser(commands: Commands) -> None:
-    summary = "train an MTP head on text that the model writes itself"
+    summary = "train an MTP head, on text that the model writes itself or on your own"
     parser = commands.add_parser("train", help=summary, description=summary)
     add_base_options(parser)
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "--out",
         type=Path,
         required=True,
         metavar="DIR",
         help="the head's folder; the same command resumes a run in it",
     )
-    for flag, minimum, default, meaning in (
-        ("--tokens", 1000, 500_000, "the size of the corpus"),
-        ("--epochs", 1, 5, "passes over the corpus"),
-        ("--seed", 0, 0, "for the corpus and the training"),
-    ):
-        parser.add_argument(
-            flag,
-            type=at_least(minimum),
-            default=default,
-            metavar="N",
-            help=f"{meaning} (default: {default})",
-        )
+    add("--minutes", type=_amount, metavar="N", help="end within this time, with the best head")
+    add(
+        "--tokens",
+        type=at_least(1000),
+        metavar="N",
+        help=f"the corpus's size (default: what --minutes and --data allow, or else {TOKENS})",
+    )
+    add(
+        "--epochs",
+        type=at_least(1),
+        metavar="N",
+        help=f"passes over it (default: {EPOCHS}, or up to {EPOCHS_WITH_MINUTES} with --minutes)",
+    )
+    add("--seed", type=at_least(0), default=0, metavar="N", help="default: 0")
+    add("--init", metavar="HEAD", help="continue from a head folder, or a checkpoint's own head")
+    add(
+        "--data",
+        action="append",
+        default=[],
+        metavar="SOURCE",
+        help="prompts, conversations or text: a file, or a data set as NAME[:SUBSET][@SPLIT]; "
+        "repeat it for more",
+    )
+    add("--server", metavar="URL", help="an OpenAI-compatible server of MODEL, to write the text")
+    add("--server-model", metavar="NAME", help="MODEL's name there, if it serves several")
+    add(
+        "--max-states-gb",
+        type=_amount,
+        metavar="N",
+        help="the disk for the base's hidden states; past it, they are computed in every epoch "
+        f"(default: {MAX_STATES_GB:g})",
+    )
+    add("--dry-run", action="store_true", help="print the sizes from MODEL's config, and stop")
     parser.set_defaults(run=run)
 
 
+def _amount(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a number from 0, got {text!r}")
+
+
 def run(arguments: argparse.Namespace) -> None:
+    settings = _settings(arguments)  # First, so that the clock also counts importing torch.
+    if arguments.dry_run:
+        _print_estimate(arguments, settings)
+    else:
+        _train(arguments, settings)
+
+
+def _settings(arguments: argparse.Namespace) -> "Settings":
+    from mtp.train.settings import Settings
+
+    if arguments.server_model and not arguments.server:
+        raise ValueError("--server-model needs --server; give the server's URL")
+    is_timed, gigabytes = arguments.minutes is not None, arguments.max_states_gb
+    return Settings(
+        tokens=arguments.tokens or (None if is_timed or arguments.data else TOKENS),
+        epochs=arguments.epochs or (EPOCHS_WITH_MINUTES if is_timed else EPOCHS),
+        seed=arguments.seed,
+        data=tuple(arguments.data),
+        init=arguments.init,
+        server=arguments.server,
+        server_model=arguments.server_model,
+        max_state_bytes=1e9 * (MAX_STATES_GB if gigabytes is None else gigabytes),
+        deadline=time.monotonic() + 60 * arguments.minutes if is_timed else math.inf,
+    )
+
+
+def _train(arguments: argparse.Namespace, settings: "Settings") -> None:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
     from mtp.cli.base_model import load_base
-    from mtp.train.run import Settings, train
+    from mtp.train.folder import RunFolder
+    from mtp.train.report import percentages
+    from mtp.train.run import train
+    from mtp.train.team import joined, own_device
 
-    base, tokenizer = load_base(arguments)
-    settings = Settings(arguments.tokens, arguments.epochs, arguments.seed)
-    words = ["mtp", "train", arguments.model, "--out", str(arguments.out)]
-    for name in ("tokens", "epochs", "seed"):
-        words += [f"--{name}", str(getattr(arguments, name))]
-    options = base_option_words(arguments)
-    words += options
+    on_own_device = vars(arguments) | {"device": own_device(arguments.device)}
+    base, tokenizer = load_base(argparse.Namespace(**on_own_device))
+    out, invocation = arguments.out.expanduser(), _invocation(arguments, settings)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=Console(stderr=True), speed_estimate_period=300) as progress:
-        record = train(base, tokenizer, arguments.out, settings, shlex.join(words), progress)
-    shares = ", ".join(f"{share:.0%}" for share in record["held_out_acceptance"])
-    use = ["mtp", "generate", arguments.model, "Hello", "--head", str(arguments.out), *options]
-    print(f"Saved the head in {arguments.out}. Drafts right on held-out text, in order: {shares}.")
-    print(f"Try it: {shlex.join(use)}")
+    with joined(base.device) as team:
+        console = Console(stderr=True, quiet=not team.leads)
+        with Progress(*columns, console=console, speed_estimate_period=300) as progress:
+            outcome = train(base, tokenizer, out, settings, invocation, progress, team)
+    if outcome is None:
+        return
+    if outcome.was_finished:
+        print(f"This run had finished. To train anew on its corpus, delete {RunFolder(out).state}.")
+    shares = percentages(outcome.record["held_out_acceptance"])
+    print(f"Saved the head in {out}. Drafts right on held-out text, in order: {shares}.")
+    print(f"Try it, measure it and serve it:\n{invocation.uses(str(out))}")
+
+
+def _invocation(arguments: argparse.Namespace, settings: "Settings") -> "Invocation":
+    from mtp.checkpoint.files import Checkpoint
+    from mtp.train.report import Invocation
+
+    words = ["mtp", "train", arguments.model, "--out", str(arguments.out)]
+    if arguments.minutes is not None:
+        words += ["--minutes", f"{arguments.minutes:g}"]
+    # The server's address is left out: this is published with the head.
+    for name in ("tokens", "epochs", "seed", "init"):
+        if (value := getattr(settings, name)) is not None:
+            words += [f"--{name}", str(value)]
+    for source in settings.data:
+        words += ["--data", source]
+    options, model = base_option_words(arguments), Checkpoint(arguments.model, arguments.revision)
+    return Invocation(shlex.join(words + options), model.address, options, bool(model.adapter))
+
+
+def _print_estimate(arguments: argparse.Namespace, settings: "Settings") -> None:
+    from rich.filesize import decimal
+
+    from mtp.cli.base_model import load_skeleton
+    from mtp.train.estimate import estimate
+
+    def size(count: float) -> str:
+        return decimal(round(count))
+
+    needs = estimate(load_skeleton(arguments), settings, arguments.load_in_4bit)
+    bound = "about" if settings.tokens else "up to about"
+    print(
+        f"Head:         {needs.parameters:,} parameters, {size(needs.head_file)} on disk\n"
+        f"Base:         {size(needs.base)} in memory\n"
+        f"Peak memory:  about {size(needs.writing_memory)} to write the corpus (less where the "
+        f"device has less), {size(needs.training_memory)} to train\n"
+        f"Peak disk:    {bound} {size(needs.disk)}, of which {size(needs.states)} for hidden states"
+    )

@@ -1,8 +1,10 @@
 """A training run from start to finish, in a folder that it can resume from."""
 
-import json
+import math
+import shutil
 import time
-from dataclasses import asdict, dataclass
+import warnings
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,128 +12,143 @@ import torch
 from rich.progress import Progress
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from mtp.checkpoint.identity import same_fingerprint
-from mtp.head.folder import replacing
+from mtp.checkpoint.base import fields_from_base
+from mtp.head.config import STATIC_ROPE_TYPES, HeadConfig
+from mtp.head.folder import CONFIG_FILE, WEIGHTS_FILE
 from mtp.head.module import Head
 from mtp.head.vocabulary import most_frequent
-from mtp.train.corpus import end_token_ids, plan_shards, write_corpus
+from mtp.train.author import Author
+from mtp.train.corpus import Shard
+from mtp.train.fitting import SAVED_DTYPE, Fitting, read_state
+from mtp.train.folder import RunFolder
+from mtp.train.hardware import free_bytes
+from mtp.train.held_out import acceptance
+from mtp.train.pieces import Pieces
+from mtp.train.repair import continued_head
+from mtp.train.report import CARD_FILE, RECORD_FILE, Invocation, model_card
+from mtp.train.settings import Settings
 from mtp.train.start import new_head
+from mtp.train.storage import durably, explaining_failure, write_json, write_text
+from mtp.train.team import Team
 from mtp.train.trainer import Trainer
+from mtp.train.writing import CorpusWriter
 
-RUN_FORMAT_VERSION = 1
-RECORD_FILE = "training.json"
 DRAFT_VOCAB_SIZE = 16384
-_SECONDS_BETWEEN_SAVES = 60
+CORPUS_SHARE = 0.45  # of the time that is left once the base has loaded
+_EXIT_SECONDS = 2.0  # for Python to unload torch
+_ALONE = Team()
 
 
 @dataclass(frozen=True)
-class Settings:
-    tokens: int
-    epochs: int
-    seed: int
+class Outcome:
+    record: dict[str, Any]  # as in RECORD_FILE
+    was_finished: bool  # before this command
 
 
 def train(
     base: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
-    folder: Path,
+    path: Path,
     settings: Settings,
-    command: str,
+    invocation: Invocation,
     progress: Progress,
-) -> dict[str, Any]:
-    """Write a corpus, train a head on it, save that in `folder`, and return the run's record."""
+    team: Team = _ALONE,
+) -> Outcome | None:
+    """Write a corpus, train a head on it, and save that in `path`. The leader gets the outcome."""
+    folder, deadline = RunFolder(path), settings.deadline - _EXIT_SECONDS
     with torch.random.fork_rng([base.device] if base.device.type == "cuda" else []):
         torch.manual_seed(settings.seed)
         head = new_head(base)
-    work = _claim(folder, settings, head, _precision(base))
+        if settings.init is not None and not folder.state.exists():
+            head = continued_head(base, head, settings.init)
+    _warn_of_bias(base)
+    author = Author(base, free_bytes(base.device, team.on_this_machine))
+    writer = CorpusWriter(author, tokenizer, head.config, settings, folder.corpus)
 
-    plan = plan_shards(settings.tokens, head.config.max_position_embeddings)
-    corpus_tokens = sum(rows * length for rows, length in plan)
-    writing = progress.add_task("Writing the corpus", total=corpus_tokens)
-    shards = write_corpus(
-        base,
-        tokenizer,
-        work / "corpus",
-        plan,
-        settings.seed,
-        lambda tokens: progress.advance(writing, tokens),
-    )
-    trainer = Trainer(head, shards, settings.epochs, settings.seed)
-    _fit(trainer, work / "state.pt", progress)
+    with folder.claimed(base, head.config, settings, team):
+        state = read_state(folder.state)
+        if state is not None:
+            head = Head(_config_at_start(base, head, state), head.embeddings, head.output)
+        now = time.monotonic()
+        until = now + CORPUS_SHARE * (deadline - now)
+        numbers = writer.write(until, team, progress, folder.shards_in_training())
+        shards = writer.open(numbers)
+        tokens = _count_tokens(shards, settings)
+        if team.leads:
+            folder.note_shards(numbers)
 
-    record = {
-        "command": command,
-        "corpus_tokens": corpus_tokens,
-        "steps": trainer.total_steps,
-        "held_out_acceptance": trainer.held_out_acceptance(),
-    }
-    if head.config.vocab_size > DRAFT_VOCAB_SIZE:
-        vocab = most_frequent(trainer.token_counts, DRAFT_VOCAB_SIZE, end_token_ids(base))
-        head.set_draft_vocab(vocab.token_ids)
+        pieces = Pieces(shards, settings.seed, head.output.device)
+        is_repair = settings.init is not None
+        trainer = Trainer(head, pieces, settings.epochs, settings.seed, team, is_repair)
+        held_out = pieces.held_out()
+        fitting = Fitting(trainer, held_out, folder, team)
+        fitting.begin(state)
+        del state
+        was_finished = trainer.share_done >= 1
+        fitting.run(deadline, progress)
+        if not team.leads:
+            return None
+
+        head.load_state_dict(fitting.best)
+        record = {
+            "command": invocation.command,
+            "corpus_tokens": tokens,
+            "steps": trainer.steps_done,
+            "best_step": fitting.best_step,
+            "precision": str(trainer.dtype).removeprefix("torch."),
+            "held_out_acceptance": acceptance(head, held_out, deadline - fitting.saving_seconds),
+            "curve": [asdict(point) for point in fitting.curve],
+        }
+        if head.config.vocab_size > DRAFT_VOCAB_SIZE:
+            vocab = most_frequent(trainer.token_counts, DRAFT_VOCAB_SIZE, author.end_ids)
+            head.set_draft_vocab(vocab.token_ids)
+        _save_head(head, folder)
+        write_json(path / RECORD_FILE, record)
+        write_text(path / CARD_FILE, model_card(head, record, invocation))
+        return Outcome(record, was_finished)
+
+
+def _config_at_start(base: PreTrainedModel, fresh: Head, state: dict[str, Any]) -> HeadConfig:
+    """A run goes on with the head that it began with, whatever a new head would be today."""
+    if "config" in state:
+        return replace(HeadConfig(**state["config"]), base_model=fresh.config.base_model)
+    fields = fields_from_base(base)  # In run format 1, it was shaped like the base's blocks.
+    rope = fields["rope_parameters"]
+    if rope.get("rope_type") not in STATIC_ROPE_TYPES or rope.get("partial_rotary_factor", 1) != 1:
+        del fields["rope_parameters"]
+    return HeadConfig(**fields)
+
+
+def _count_tokens(shards: list[Shard], settings: Settings) -> int:
+    if not any(len(shard.lengths()) > 1 for shard in shards):
+        remedies = ["more --minutes"] * (settings.deadline < math.inf)
+        remedies += ["more or shorter records in --data"] * bool(settings.data)
+        raise ValueError(
+            "the corpus has too little text both to train on and to hold out; give "
+            + " or ".join(remedies or ["more --tokens"])
+        )
+    return sum(sum(shard.lengths()) for shard in shards)
+
+
+def _warn_of_bias(base: PreTrainedModel) -> None:
+    bias = getattr(base.get_output_embeddings(), "bias", None)
+    if bias is not None and bias.any():
+        warnings.warn(
+            "The base's output layer has a bias, which a head leaves out. The text will be the "
+            "same, but fewer drafts may be accepted than the held-out figures say.",
+            stacklevel=1,
+        )
+
+
+def _save_head(head: Head, folder: RunFolder) -> None:
     head.set_draft_int8(True)
     for parameter in head.parameters():
-        parameter.data = parameter.data.bfloat16()
-    head.save_pretrained(folder)
-    _write_json(folder / RECORD_FILE, record)
-    return record
-
-
-def _fit(trainer: Trainer, state: Path, progress: Progress) -> None:
-    if state.exists():
-        trainer.load(state)
-    task = progress.add_task("Training", total=trainer.total_steps, completed=trainer.steps_done)
-    saved = time.monotonic()
-    while trainer.steps_done < trainer.total_steps:
-        loss = trainer.step()
-        progress.update(task, advance=1, description=f"Training, loss {loss:.2f}")
-        if time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
-            trainer.save(state)
-            saved = time.monotonic()
-    trainer.save(state)
-
-
-def _precision(base: PreTrainedModel) -> str:
-    dtype = str(base.dtype).removeprefix("torch.")
-    return f"quantised {dtype}" if getattr(base.config, "quantization_config", None) else dtype
-
-
-def _claim(folder: Path, settings: Settings, head: Head, precision: str) -> Path:
-    """Return the run's work folder, after making sure that no other work would be overwritten."""
-    work = folder / "run"
-    identity = work / "run.json"
-    wanted = {
-        "format_version": RUN_FORMAT_VERSION,
-        "base_fingerprint": head.config.base_fingerprint,
-        "precision": precision,
-        **asdict(settings),
-    }
-    if not identity.exists():
-        if folder.exists() and any(path != work for path in folder.iterdir()):
-            raise FileExistsError(f"{folder} is not empty and holds no run; choose another --out")
-        work.mkdir(parents=True, exist_ok=True)
-        _write_json(identity, wanted)
-        return work
-    stored = json.loads(identity.read_text())
-    if stored["format_version"] != RUN_FORMAT_VERSION:
-        raise ValueError(f"{folder} holds a run from a newer release; upgrade fused-mtp")
-    if not same_fingerprint(stored["base_fingerprint"], head.config.base_fingerprint):
-        raise FileExistsError(f"{folder} holds a run for another model; choose another --out")
-    if stored["precision"] != precision:
-        raise FileExistsError(
-            f"{folder} holds a run with a {stored['precision']} base, and this one is "
-            f"{precision}; load it in the same way to resume, or choose another --out"
-        )
-    flags = [
-        f"--{name} {stored[name]}" for name in asdict(settings) if stored[name] != wanted[name]
-    ]
-    if flags:
-        raise FileExistsError(
-            f"{folder} holds a run with {' '.join(flags)}; pass the same to resume it, "
-            "or choose another --out"
-        )
-    return work
-
-
-def _write_json(path: Path, contents: dict[str, Any]) -> None:
-    with replacing(path) as partial:
-        partial.write_text(json.dumps(contents, indent=2) + "\n")
+        parameter.data = parameter.data.to(SAVED_DTYPE)
+    staged = folder.work / "head"
+    shutil.rmtree(staged, ignore_errors=True)
+    with explaining_failure(staged):
+        head.save_pretrained(staged)
+    for name in (WEIGHTS_FILE, CONFIG_FILE):
+        with durably(folder.path / name) as partial:
+            (staged / name).replace(partial)
+    staged.rmdir()

@@ -1,129 +1,128 @@
-"""Fitting a head to a corpus, resumably."""
+"""Optimiser steps on a corpus."""
 
-import random
-from pathlib import Path
-from pickle import UnpicklingError
+import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from mtp.head.folder import replacing
 from mtp.head.module import Head
 from mtp.head.vocabulary import most_frequent
-from mtp.train.corpus import Rows, Shard
-from mtp.train.loss import count_right_drafts, distillation_loss
+from mtp.train.hardware import fast_dtype, products_in
+from mtp.train.loss import distillation_loss
 from mtp.train.muon import Muon
+from mtp.train.pieces import PIECE_TOKENS, Pieces
 from mtp.train.start import start_from_regression
+from mtp.train.team import Team
 
 LEARNING_RATE = 3e-3
+# For a head that is already trained, which full steps would undo before they repaired it.
+REPAIR_LEARNING_RATE = 6e-4
 WEIGHT_DECAY = 0.1
 BATCH_TOKENS = 3072
-# A batch is made of several small pieces, so that it mixes shards and its logits stay small.
-PIECE_TOKENS = 768
 CANDIDATE_TOKENS = 4096
-_HELD_OUT_SHARDS = 6
-_START_PIECES = 48
-_WARMUP_STEPS = 10
-_LONGEST_JUMP = 2048
-
-Piece = tuple[Shard, int, int]
+START_PIECES = 48
+WARMUP_STEPS = 10
+DECAY_SHARE = 0.7  # The learning rate falls to zero over this last part of the run.
+LONGEST_JUMP = 2048
 
 
 class Trainer:
-    """Each step depends only on the seed and its number, so a resumed run is the same run."""
+    """A piece's loss depends only on the seed and its place in the order.
 
-    def __init__(self, head: Head, shards: list[Shard], epochs: int, seed: int) -> None:
+    So a resumed run is the same run, and it doesn't matter which process takes which piece.
+    """
+
+    def __init__(
+        self, head: Head, pieces: Pieces, epochs: int, seed: int, team: Team, is_repair: bool
+    ) -> None:
         self.head = head.requires_grad_(True)
-        self.steps_done = 0
-        self._seed = seed
-        pieces, self._held_out = _split(shards)
-        rng = random.Random(seed)
-        order = [piece for _ in range(epochs) for piece in rng.sample(pieces, len(pieces))]
-        size = BATCH_TOKENS // PIECE_TOKENS
-        self._batches = [order[start : start + size] for start in range(0, len(order), size)]
-        self.total_steps = len(self._batches)
+        self.dtype = fast_dtype(head.output.device)
+        self.steps_done = self.tokens_done = self._pieces_done = 0
+        self.share_done = 0.0  # of the learning rate's schedule
+        self._pieces, self._seed, self._team = pieces, seed, team
+        self._total_pieces = epochs * len(pieces)
+        self._batch_pieces = math.ceil(BATCH_TOKENS / PIECE_TOKENS / team.size) * team.size
 
-        written = torch.cat([shard.tokens[shard.written] for shard in shards])
-        self.token_counts = written.bincount(minlength=head.config.vocab_size)
+        self.token_counts = pieces.token_counts(head.config.vocab_size)
         frequent = most_frequent(self.token_counts, CANDIDATE_TOKENS)
-        self._frequent = frequent.token_ids.to(head.output.device)
-        start_from_regression(head, [self._read(piece) for piece in order[:_START_PIECES]])
+        self.frequent = frequent.token_ids.to(head.output.device)
+        self._is_repair = is_repair
+        self._rate = REPAIR_LEARNING_RATE if is_repair else LEARNING_RATE
         matrices = [p for p in head.parameters() if p.ndim == 2]
         gains = [p for p in head.parameters() if p.ndim == 1]
         self._optimizers = (
-            Muon(matrices, LEARNING_RATE, WEIGHT_DECAY),
-            torch.optim.AdamW(gains, LEARNING_RATE, betas=(0.9, 0.95), weight_decay=0.0),
+            Muon(matrices, self._rate, WEIGHT_DECAY),
+            torch.optim.AdamW(gains, self._rate, betas=(0.9, 0.95), weight_decay=0.0),
         )
 
-    def step(self) -> float:
-        """Train on the next batch and return its loss."""
-        generator = torch.Generator().manual_seed(hash((self._seed, self.steps_done)))
-        batch = self._batches[self.steps_done]
-        total = 0.0
-        for piece in batch:
-            rows = self._read(piece)
+    @property
+    def steps_left(self) -> int:
+        """Until the last epoch ends."""
+        return max(1, math.ceil((self._total_pieces - self._pieces_done) / self._batch_pieces))
+
+    def start(self) -> None:
+        """Give a new head its first weights."""
+        if self._team.leads and not self._is_repair:
+            count = min(START_PIECES, len(self._pieces))
+            start_from_regression(self.head, [self._pieces.training(i) for i in range(count)])
+        self._team.copy_from_leader(self.head.parameters())
+
+    def step(self, steps_left: int) -> float:
+        """Train on the next batch, as one of `steps_left` more, and return its loss."""
+        first = self._pieces_done
+        batch = range(first, max(first + 1, min(first + self._batch_pieces, self._total_pieces)))
+        sums = self.head.output.new_zeros(2)  # the loss, and the tokens
+        for serial in batch[self._team.rank :: self._team.size]:
+            rows = self._pieces.training(serial)
+            generator = torch.Generator().manual_seed(hash((self._seed, serial)))
             positions = _jumping_positions(rows.tokens, generator)
-            loss = distillation_loss(self.head, rows, positions, self._frequent, generator)
+            with products_in(self.dtype, sums.device):
+                loss = distillation_loss(self.head, rows, positions, self.frequent, generator)
             (loss / len(batch)).backward()
-            total += loss.item() / len(batch)
-        if not torch.nn.utils.clip_grad_norm_(self.head.parameters(), 1.0).isfinite():
+            sums[0] += loss.detach() / len(batch)
+            sums[1] += rows.tokens.numel()
+        parameters = list(self.head.parameters())
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+        self._team.add_up([sums, *gradients])
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
+        if not (torch.nn.utils.clip_grad_norm_(parameters, 1.0) + sums[0]).isfinite():
             raise FloatingPointError(
-                f"the loss is not finite at step {self.steps_done + 1}; if the base ran in "
-                "float16, start a new run with --dtype bfloat16 or float32"
+                f"the loss is not finite at step {self.steps_done + 1}, and nothing of that step "
+                "was saved; if the base ran in float16, start a new run with --dtype bfloat16 or "
+                "float32, and otherwise with another --seed"
             )
-        warmup = (self.steps_done + 1) / _WARMUP_STEPS
-        decay = (1 - self.steps_done / self.total_steps) / 0.7
+        warmup, decay = (self.steps_done + 1) / WARMUP_STEPS, (1 - self.share_done) / DECAY_SHARE
         for optimizer in self._optimizers:
-            optimizer.param_groups[0]["lr"] = LEARNING_RATE * min(1.0, warmup, decay)
+            optimizer.param_groups[0]["lr"] = self._rate * min(1.0, warmup, decay)
             optimizer.step()
             optimizer.zero_grad()
-        self.steps_done += 1
-        return total
+        self.steps_done, self._pieces_done = self.steps_done + 1, batch.stop
+        self.tokens_done += int(sums[1])
+        self.share_done = 1 - (1 - self.share_done) * (1 - 1 / steps_left)
+        return float(sums[0])
 
-    def held_out_acceptance(self) -> list[float]:
-        """Return how often each draft is right on held-out text, given that the earlier were."""
-        counts = [count_right_drafts(self.head, self._read(piece)) for piece in self._held_out]
-        tried, right = (torch.stack(column).sum(0) for column in zip(*counts, strict=True))
-        return [round(share, 4) for share in (right / tried.clamp(min=1)).tolist()]
-
-    def save(self, path: Path) -> None:
-        state = {
+    def state_dict(self) -> dict[str, Any]:
+        return {
             "steps_done": self.steps_done,
+            "tokens_done": self.tokens_done,
+            "pieces_done": self._pieces_done,
+            "share_done": self.share_done,
             "head": self.head.state_dict(),
             "optimizers": [optimizer.state_dict() for optimizer in self._optimizers],
         }
-        with replacing(path) as partial:
-            torch.save(state, partial)
 
-    def load(self, path: Path) -> None:
-        try:
-            state = torch.load(path, map_location="cpu", weights_only=True)
-        except (EOFError, RuntimeError, UnpicklingError) as error:
-            raise ValueError(
-                f"{path} is damaged; delete it to train again on the corpus"
-            ) from error
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        # Run format 1 counted only steps, of four pieces each.
         self.steps_done = state["steps_done"]
+        self._pieces_done = state.get("pieces_done", 4 * self.steps_done)
+        self.tokens_done = state.get("tokens_done", self._pieces_done * PIECE_TOKENS)
+        by_steps = self.steps_done / math.ceil(self._total_pieces / 4)
+        self.share_done = state.get("share_done", by_steps)
         self.head.load_state_dict(state["head"])
         for optimizer, stored in zip(self._optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(stored)
-
-    def _read(self, piece: Piece) -> Rows:
-        shard, start, stop = piece
-        return shard.read(start, stop, self.head.output.device)
-
-
-def _split(shards: list[Shard]) -> tuple[list[Piece], list[Piece]]:
-    """Cut the shards into pieces to train on, and a few to hold out."""
-    training: list[Piece] = []
-    held_out: list[Piece] = []
-    for index, shard in enumerate(shards):
-        count, length = shard.tokens.shape
-        size = max(1, min(PIECE_TOKENS // length, count // 2))
-        pieces = [(shard, start, start + size) for start in range(0, count, size)]
-        held = min(2, len(pieces) // 2) if index < _HELD_OUT_SHARDS else 0
-        held_out += pieces[:held]
-        training += pieces[held:]
-    return training, held_out
 
 
 def _jumping_positions(tokens: Tensor, generator: torch.Generator) -> Tensor:
@@ -131,5 +130,5 @@ def _jumping_positions(tokens: Tensor, generator: torch.Generator) -> Tensor:
     count, length = tokens.shape
     index = torch.arange(length)
     where = torch.randint(length, (count, 1), generator=generator)
-    jump = torch.randint(-_LONGEST_JUMP, _LONGEST_JUMP, (count, 1), generator=generator)
+    jump = torch.randint(-LONGEST_JUMP, LONGEST_JUMP, (count, 1), generator=generator)
     return (index + (index >= where) * jump.clamp(min=0)).to(tokens.device)

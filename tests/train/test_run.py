@@ -1,69 +1,242 @@
+import errno
 import json
+import math
+import os
+from dataclasses import replace
 
 import pytest
 import torch
-from rich.progress import Progress
-from safetensors.torch import load_file
+from filelock import FileLock
+from torch.testing import assert_close
 
 import mtp
-from mtp.train import run
-from mtp.train.run import Settings, train
+from mtp.train import fitting, run, trainer
+from mtp.train.muon import Muon
 from mtp.train.trainer import Trainer
 from tests import tiny
+from tests.train.runs import shards, short_model, tokens_per_pass, train_tiny, weights
 
-SMALL = Settings(tokens=2000, epochs=3, seed=0)
-
-
-def train_tiny(folder, settings=SMALL, base=None):
-    base = base or tiny.guessable_model()[0]
-    train(base, tiny.byte_tokenizer(), folder, settings, "the command", Progress(disable=True))
-    return base
+quick = pytest.mark.usefixtures("no_plot")
 
 
-def test_a_trained_head_saves_passes(tmp_path, monkeypatch):
+def before_each_step(monkeypatch, action):
+    step = Trainer.step
+
+    def stepping(self, steps_left):
+        action(self)
+        return step(self, steps_left)
+
+    monkeypatch.setattr(Trainer, "step", stepping)
+
+
+def test_a_run_leaves_a_head_a_record_a_card_and_a_curve(tmp_path, monkeypatch):
     monkeypatch.setattr(run, "DRAFT_VOCAB_SIZE", 250)
-    base = train_tiny(tmp_path, Settings(tokens=8000, epochs=3, seed=0))
+    monkeypatch.setattr(fitting, "STEPS_BETWEEN_CHECKS", 4)
+    base = short_model()
+    train_tiny(tmp_path, base, tokens=8000)
+    assert tokens_per_pass(base, tmp_path) > 1.4
     head = mtp.load_head(base, tmp_path)
-    out = mtp.generate(base, head, tiny.random_ids(1, 5), 3, lookup=False, max_new_tokens=100)
-    assert out.stats.tokens_per_pass > 1.4
     assert len(head.draft_vocab) == 250
     assert head.config.draft_int8
     record = json.loads((tmp_path / "training.json").read_text())
     assert record["command"] == "the command"
     assert record["held_out_acceptance"][0] > 0.3
+    assert [point["step"] for point in record["curve"]] == [0, 4, record["steps"]]
+    # All tokens are frequent here, so the estimate is the measurement.
+    best = next(point for point in record["curve"] if point["step"] == record["best_step"])
+    assert best["acceptance"] == pytest.approx(record["held_out_acceptance"], abs=0.02)
+    card = (tmp_path / "README.md").read_text()
+    assert f"{record['held_out_acceptance'][0]:.0%}" in card
+    assert "mtp eval MODEL --head ." in card
+    assert (tmp_path / "learning-curve.png").read_bytes().startswith(b"\x89PNG")
 
 
+@quick
 def test_an_interrupted_run_resumes_to_the_same_head(tmp_path, monkeypatch):
-    steps, step = [], Trainer.step
+    steps = []
 
     def interrupt_the_second(trainer):
         steps.append(trainer.steps_done)
         if len(steps) == 2:
             raise KeyboardInterrupt
-        return step(trainer)
 
-    monkeypatch.setattr(run, "_SECONDS_BETWEEN_SAVES", -1)
-    monkeypatch.setattr(Trainer, "step", interrupt_the_second)
+    monkeypatch.setattr(fitting.Fitting, "_is_time_to_save", lambda self: True)
+    before_each_step(monkeypatch, interrupt_the_second)
     with pytest.raises(KeyboardInterrupt):
-        train_tiny(tmp_path / "resumed")
-    train_tiny(tmp_path / "resumed")
-    assert steps[:3] == [0, 1, 1]
+        train_tiny(tmp_path / "resumed", epochs=6)
+    resumed = train_tiny(tmp_path / "resumed", epochs=6)
+    assert steps[:4] == [0, 1, 1, 2]
+    assert resumed == train_tiny(tmp_path / "whole", epochs=6)
+    assert_close(weights(tmp_path / "resumed"), weights(tmp_path / "whole"))
+
+
+@quick
+def test_a_disk_that_fills_at_any_write_costs_nothing_saved(tmp_path, monkeypatch):
     train_tiny(tmp_path / "whole")
-    resumed, whole = (load_file(tmp_path / n / "model.safetensors") for n in ("resumed", "whole"))
-    torch.testing.assert_close(resumed, whole)
+    folder, fsync, failed = tmp_path / "full", os.fsync, set()
+
+    def fail_once_for_each_file(descriptor):
+        for path in folder.rglob("*.partial"):
+            if (key := (path, path.with_suffix("").exists())) not in failed:
+                failed.add(key)
+                path.write_bytes(path.read_bytes()[:10])
+                raise OSError(errno.ENOSPC, "No space left on device")
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fail_once_for_each_file)
+    messages = []
+    while not (folder / "README.md").exists():
+        try:
+            train_tiny(folder)
+        except OSError as error:
+            messages.append(str(error))
+    assert len(messages) == len(failed) >= 8
+    assert all("No space" in message and "same command" in message for message in messages)
+    assert not list(folder.rglob("*.partial"))
+    assert_close(weights(folder), weights(tmp_path / "whole"))
 
 
+@quick
 def test_overwrites_no_other_work(tmp_path):
     (tmp_path / "notes.txt").touch()
     with pytest.raises(FileExistsError, match="not empty"):
         train_tiny(tmp_path)
-    train_tiny(tmp_path / "head")
-    with pytest.raises(FileExistsError, match="--epochs 3"):
-        train_tiny(tmp_path / "head", Settings(tokens=2000, epochs=4, seed=0))
-    with pytest.raises(FileExistsError, match="another model"):
-        train_tiny(tmp_path / "head", base=tiny.guessable_model("qwen2")[0])
-    with pytest.raises(FileExistsError, match="a float32 base"):
-        train_tiny(tmp_path / "head", base=tiny.guessable_model()[0].bfloat16())
-    (tmp_path / "head/run/state.pt").write_bytes(b"PK")
-    with pytest.raises(ValueError, match="damaged; delete it"):
-        train_tiny(tmp_path / "head")
+    folder = tmp_path / "head"
+    train_tiny(folder)
+    for message, changes in [
+        ("--epochs 3", {"epochs": 4}),
+        ("--seed 0", {"seed": 1}),
+        ("no --data", {"data": ("prompts.jsonl",)}),
+        ("another model", {"base": short_model("qwen2")}),
+        ("a float32 base", {"base": short_model().bfloat16()}),
+    ]:
+        with pytest.raises(FileExistsError, match=message):
+            train_tiny(folder, **changes)
+    with FileLock(folder / "run/lock"), pytest.raises(FileExistsError, match="is running"):
+        train_tiny(folder)
+    tiny.edit_json(folder / "run/run.json", format_version=3)
+    with pytest.raises(ValueError, match="newer release"):
+        train_tiny(folder)
+
+
+@quick
+def test_damaged_files_are_named_and_made_again_and_the_corpus_is_reused(tmp_path):
+    first = train_tiny(tmp_path)
+    shard = shards(tmp_path)[0].path
+    whole = shard.read_bytes()
+    for path in (shard, tmp_path / "run/state.pt"):
+        path.write_bytes(path.read_bytes()[:-100])
+        with pytest.raises(ValueError, match=f"{path.name} is damaged.*delete it"):
+            train_tiny(tmp_path)
+        path.unlink()
+        if path == shard:
+            assert train_tiny(tmp_path) == first
+    assert shard.read_bytes() == whole
+    written = shard.stat().st_mtime_ns
+    assert train_tiny(tmp_path, epochs=6)["steps"] > first["steps"]
+    assert shard.stat().st_mtime_ns == written
+
+
+@quick
+def test_a_loss_that_is_not_finite_stops_the_run_and_is_not_saved(tmp_path, monkeypatch):
+    loss = trainer.distillation_loss
+    monkeypatch.setattr(trainer, "distillation_loss", lambda *given: loss(*given) * math.nan)
+    with pytest.raises(FloatingPointError, match="not finite at step 1"):
+        train_tiny(tmp_path)
+    saved = torch.load(tmp_path / "run/state.pt")["head"]
+    assert all(tensor.isfinite().all() for tensor in saved.values())
+
+
+@quick
+def test_ends_with_the_best_head(tmp_path, monkeypatch):
+    def ruin_the_third(trainer):
+        if trainer.steps_done == 2:
+            trainer.head.final_gain.data.neg_()
+
+    monkeypatch.setattr(fitting, "STEPS_BETWEEN_CHECKS", 1)
+    before_each_step(monkeypatch, ruin_the_third)
+    record = train_tiny(tmp_path, epochs=8)
+    assert record["best_step"] <= 2 < record["steps"]
+    assert record["curve"][-1]["acceptance"][0] < 0.05 < record["held_out_acceptance"][0]
+
+
+@quick
+def test_minutes_bound_the_corpus_and_the_training(tmp_path, monkeypatch, clock):
+    monkeypatch.setattr(trainer, "BATCH_TOKENS", 1)
+    seconds = 40
+    base, rates, step, starts = short_model(), [], Muon.step, []
+    # The first shard alone would take a minute.
+    base.model.embed_tokens.register_forward_hook(
+        lambda _, ids, __: clock.spend(0.02 + ids[0].numel() / 200)
+    )
+
+    def slow_step(self):
+        rates.append(self.param_groups[0]["lr"] / trainer.LEARNING_RATE)
+        starts.append(clock.now)
+        clock.spend(seconds / 50)
+        step(self)
+
+    monkeypatch.setattr(Muon, "step", slow_step)
+    started = clock.now
+    record = train_tiny(tmp_path, base, tokens=None, epochs=1000, deadline=started + seconds)
+    assert 0.8 * seconds < clock.now - started <= seconds
+    assert 0.3 * seconds < starts[0] - started < 0.5 * seconds
+    assert rates[-1] < 0.1 < 0.7 < max(rates)
+    # Whole rows are worth more than many beginnings.
+    assert min(shards(tmp_path)[0].lengths()) > 48
+    assert record["held_out_acceptance"][0] > 0.2
+    assert train_tiny(tmp_path, base, tokens=None, epochs=1000, deadline=clock.now + 60) == record
+
+
+@quick
+def test_names_a_time_that_is_too_short(tmp_path, clock):
+    with pytest.raises(ValueError, match="more --minutes"):
+        train_tiny(tmp_path, deadline=clock.now)
+
+
+@quick
+def test_states_past_the_limit_are_computed_again(tmp_path):
+    train_tiny(tmp_path / "stored", tokens=14_000, epochs=1)
+    train_tiny(tmp_path / "limited", tokens=14_000, epochs=1, max_state_bytes=13_000 * 2 * 64)
+    assert [shard.has_states for shard in shards(tmp_path / "limited")] == [True, False]
+    assert_close(weights(tmp_path / "limited"), weights(tmp_path / "stored"), atol=4e-3, rtol=0.01)
+
+
+@quick
+def test_trains_in_bf16_where_that_is_fast(tmp_path, monkeypatch):
+    records = {}
+    for name, features in {"float32": {"avx2": True}, "bfloat16": {"amx_bf16": True}}.items():
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda features=features: features)
+        records[name] = train_tiny(tmp_path / name)
+        assert records[name]["precision"] == name
+    exact, rounded = (record["curve"][-1]["loss"] for record in records.values())
+    assert rounded != exact
+    assert rounded == pytest.approx(exact, rel=0.02)
+
+
+@quick
+@pytest.mark.parametrize("layers", [1, 2])
+def test_init_continues_from_a_native_head(tmp_path, monkeypatch, recwarn, layers):
+    base, native, _ = tiny.ernie_with_head(tmp_path / "ernie", layers)
+    base.config.max_position_embeddings, begun = 64, []
+    before_each_step(monkeypatch, lambda t: begun.append(t.head.layers[0].qkv.detach().clone()))
+    train_tiny(tmp_path / "head", base, init=str(tmp_path / "ernie"))
+    assert torch.equal(begun[0], native.layers[0].qkv)
+    assert not torch.equal(begun[1], begun[0])
+    config = mtp.load_head(base, tmp_path / "head").config
+    limit = {"max_position_embeddings": 64}
+    assert config == replace(native.config, num_nextn_predict_layers=1, draft_int8=True, **limit)
+    assert any("has 2 layers" in str(note.message) for note in recwarn) == (layers == 2)
+
+
+@quick
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_init_repairs_a_head_after_a_fine_tune(tmp_path, monkeypatch):
+    monkeypatch.setattr(trainer, "REPAIR_LEARNING_RATE", 0.02)
+    base = short_model()
+    train_tiny(tmp_path / "before", base)
+    base.model.embed_tokens.weight.data *= 1.05
+    base.model.norm.weight.data.uniform_(0.1, 1.9)
+    record = train_tiny(tmp_path / "after", base, init=str(tmp_path / "before"), epochs=24)
+    assert record["held_out_acceptance"][0] > record["curve"][0]["acceptance"][0] + 0.05
+    mtp.load_head(base, tmp_path / "after")  # It now belongs to this base, and so doesn't warn.

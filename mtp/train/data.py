@@ -1,0 +1,89 @@
+"""Streaming the records that `--data` names: files, or data sets of the `datasets` library."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from importlib.util import find_spec
+from itertools import chain, islice, zip_longest
+from pathlib import Path
+from typing import Any
+
+from mtp.evaluate.files import is_plain_text
+from mtp.evaluate.records import Record, read_records, record_from
+
+_TABLE_SUFFIXES = (".arrow", ".parquet")
+_FILE_SUFFIXES = (*_TABLE_SUFFIXES, ".csv", ".gz", ".json", ".jsonl", ".ndjson", ".tsv", ".txt")
+_NAME = re.compile(r"(?P<name>.+?)(?::(?P<subset>[^:@/\\]+))?(?:@(?P<split>\w+))?", re.DOTALL)
+_LINES_PER_TEXT = 1000
+
+
+def address(source: str) -> str:
+    """Return a name for the data that is good from any working directory."""
+    name = _parts(source)[0]
+    path = Path(name).expanduser()
+    return str(path.resolve()) + source[len(name) :] if path.exists() else source
+
+
+def read_data(sources: Sequence[str]) -> Iterator[Record]:
+    """Take a record of each source in turn, so that a corpus that ends early has some of each."""
+    return filter(None, chain.from_iterable(zip_longest(*map(_read, sources))))
+
+
+def _parts(source: str) -> tuple[str, str | None, str | None]:
+    match = _NAME.fullmatch(source)
+    if match is None or Path(source).expanduser().exists():
+        return source, None, None
+    return match["name"], match["subset"], match["split"]
+
+
+def _read(source: str) -> Iterator[Record]:
+    name, subset, split = _parts(source)
+    path = Path(name).expanduser()
+    looks_local = path.suffix.lower() in _FILE_SUFFIXES or name.startswith((".", "/", "~"))
+    if not name or (looks_local and not path.exists()):
+        raise FileNotFoundError(f"--data {source} does not exist; check its spelling")
+    if path.is_file() and path.suffix.lower() not in _TABLE_SUFFIXES:
+        records = read_records(path)
+        return _joined(records) if is_plain_text(path) else records
+    if find_spec("datasets") is None:
+        raise ValueError(
+            f"--data {source} is no text, CSV or JSON file, and a data set needs the datasets "
+            "package; install fused-mtp with its `datasets` extra"
+        )
+    rows = _rows(source, path if path.exists() else name, subset, split)
+    return (record_from(row, f"{source}, row {number}") for number, row in enumerate(rows, 1))
+
+
+def _joined(lines: Iterator[Record]) -> Iterator[Record]:
+    """A plain file is running text, whose lines alone would be too short to learn from."""
+    while group := [line.text or "" for line in islice(lines, _LINES_PER_TEXT)]:
+        yield Record(text="\n".join(group))
+
+
+def _rows(source: str, name: Path | str, subset: str | None, split: str | None) -> Iterator[Any]:
+    try:
+        yield from _load(name, subset, split)
+    except Exception as error:  # Each of the library's formats has errors of its own.
+        cause = " ".join(str(error).split())[:300] or type(error).__name__
+        raise ValueError(
+            f"can't read the data set {source}: {cause}. Give NAME, NAME:SUBSET or "
+            "NAME:SUBSET@SPLIT, or export it as JSON lines"
+        ) from error
+
+
+def _load(name: Path | str, subset: str | None, split: str | None) -> Iterable[Any]:
+    import datasets
+
+    markers = ("dataset_dict.json", "state.json")  # of `save_to_disk`
+    loaded: Any
+    if isinstance(name, Path) and name.is_file():
+        kind = name.suffix.lower()[1:]
+        loaded = datasets.load_dataset(kind, data_files=str(name), streaming=True)
+    elif isinstance(name, Path) and any((name / marker).exists() for marker in markers):
+        loaded = datasets.load_from_disk(str(name))
+    else:
+        loaded = datasets.load_dataset(str(name), subset, streaming=True)
+    splits: Mapping[str, Iterable[Any]] = loaded if isinstance(loaded, dict) else {"train": loaded}
+    split = split or (next(iter(splits)) if len(splits) == 1 else "train")
+    if split not in splits:
+        raise ValueError(f"it has no split {split!r}, only {', '.join(splits)}")
+    return splits[split]

@@ -1,0 +1,98 @@
+"""Writing the shards that a run's corpus lacks, until a deadline."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.progress import Progress
+from transformers import PreTrainedTokenizerBase
+
+from mtp.head.config import HeadConfig
+from mtp.train.author import Author
+from mtp.train.corpus import STATE_DTYPE, Shard, write_shard
+from mtp.train.data import read_data
+from mtp.train.dialogue import Dialogues
+from mtp.train.encoding import Encoder
+from mtp.train.jobs import Job, data_jobs, plan_shards, scripted_jobs
+from mtp.train.server import Server
+from mtp.train.settings import Settings
+from mtp.train.team import Team
+
+# Of the time that is left, where a prefill has to follow the writing.
+_WRITING_SHARE = 0.65
+
+
+class CorpusWriter:
+    def __init__(
+        self,
+        author: Author,
+        tokenizer: PreTrainedTokenizerBase,
+        config: HeadConfig,
+        settings: Settings,
+        folder: Path,
+    ) -> None:
+        self._author, self._tokenizer, self._config = author, tokenizer, config
+        self._settings, self._folder = settings, folder
+        self._voice: Author | Server = author
+        if settings.server is not None:
+            self._voice = Server(settings.server, settings.server_model, tokenizer, author.end_ids)
+
+    def write(
+        self, deadline: float, team: Team, progress: Progress, only: list[int] | None = None
+    ) -> list[int]:
+        """Do this process's share of the jobs, and return the numbers of the team's shards.
+
+        `only` are the shards of a corpus that is complete, and gains no others.
+        """
+        if only is not None and all(team.gather(all(self._path(i).exists() for i in only))):
+            return only
+        task = progress.add_task("Writing the corpus", total=self._settings.tokens)
+        self._voice.advance = lambda tokens: progress.advance(task, tokens * team.size)
+        stems = (path.stem for path in self._folder.glob("*.safetensors"))
+        last = max(only or [int(stem) for stem in stems if stem.isdecimal()], default=-1)
+        done, planned, has_time = [], 0, True
+        for index, job in enumerate(self._jobs()):
+            has_time = has_time and time.monotonic() < deadline
+            if index > last and (only or not has_time):
+                break
+            planned += job.tokens
+            if index % team.size != team.rank or (only and index not in only):
+                continue
+            path = self._path(index)
+            if path.exists() and Shard(path).source == job.source:
+                done.append(index)
+            elif has_time := has_time and self._write(job, path, planned, deadline):
+                done.append(index)
+                if not progress.disable and not progress.console.is_terminal:
+                    progress.console.print(f"Wrote shard {index}", highlight=False)
+            progress.update(task, completed=planned)
+        progress.update(task, total=planned, completed=planned)
+        return sorted(index for share in team.gather(done) for index in share)
+
+    def open(self, numbers: list[int]) -> list[Shard]:
+        return [Shard(self._path(index), self._author.prefill) for index in numbers]
+
+    def _jobs(self) -> Iterator[Job]:
+        settings, context = self._settings, self._config.max_position_embeddings
+        if settings.data:
+            encoder = Encoder(self._tokenizer, context)
+            return data_jobs(self._voice, encoder, read_data(settings.data), settings.tokens)
+        dialogues = Dialogues(self._tokenizer, self._author.end_ids)
+        plan = plan_shards(settings.tokens, context)
+        return scripted_jobs(self._voice, dialogues, plan, settings.seed)
+
+    def _write(self, job: Job, path: Path, tokens_so_far: int, deadline: float) -> bool:
+        """Write a shard, unless there is no time for any text."""
+        state_bytes = tokens_so_far * self._config.hidden_size * STATE_DTYPE.itemsize
+        with_states = state_bytes <= self._settings.max_state_bytes
+        now, settings = time.monotonic(), self._settings
+        share = _WRITING_SHARE if with_states and (settings.data or settings.server) else 1.0
+        texts = [text for text in job.write(now + share * (deadline - now)) if any(text.written)]
+        if with_states:
+            texts = self._author.with_states(texts, deadline)
+        if texts:
+            write_shard(path, texts, with_states, job.source)
+        return bool(texts)
+
+    def _path(self, index: int) -> Path:
+        return self._folder / f"{index:05}.safetensors"
