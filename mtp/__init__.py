@@ -8,7 +8,7 @@ from mtp.errors import CheckpointError
 if TYPE_CHECKING:
     from mtp.checkpoint.loading import load_head
     from mtp.decode.drafter import Drafter
-    from mtp.decode.generation import generate
+    from mtp.decode.generation import decoder, generate
     from mtp.head.config import HeadConfig
     from mtp.head.module import Head
     from mtp.head.vocabulary import count_draft_vocab
@@ -19,6 +19,7 @@ __all__ = [
     "Head",
     "HeadConfig",
     "count_draft_vocab",
+    "decoder",
     "generate",
     "load_head",
 ]
@@ -29,6 +30,7 @@ _MODULES = {
     "Head": "mtp.head.module",
     "HeadConfig": "mtp.head.config",
     "count_draft_vocab": "mtp.head.vocabulary",
+    "decoder": "mtp.decode.generation",
     "generate": "mtp.decode.generation",
     "load_head": "mtp.checkpoint.loading",
 }

@@ -19,6 +19,7 @@ Form = Callable[[Tensor, Tensor], Tensor]
 _SAMPLES = 3
 _LARGE_WEIGHT = 1 << 24
 _MAX_TUNED_ROWS = 256
+_MAX_EXACT_ROWS = 16
 
 
 def _weight_first(x: Tensor, weight: Tensor) -> Tensor:
@@ -56,10 +57,13 @@ class LinearTuner:
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """Return `F.linear(x, weight, bias)` for a contiguous `weight`, up to rounding."""
         flat = x.reshape(-1, x.shape[-1])
-        key = (flat.shape[0], *weight.shape)
+        rows = flat.shape[0]
+        if rows > _MAX_EXACT_ROWS:  # Every prompt's length would else be tuned anew.
+            rows = 1 << (rows - 1).bit_length()
+        key = (rows, *weight.shape)
         if form := self._best.get(key):
             out = form(flat, weight)
-        elif 0 < key[0] <= _MAX_TUNED_ROWS:
+        elif 0 < rows <= _MAX_TUNED_ROWS:
             out = self._sample(key, flat, weight)
         else:
             return F.linear(x, weight, bias)
@@ -72,7 +76,7 @@ class LinearTuner:
         index = min(range(len(FORMS)), key=lambda i: len(seconds[i]))
         start = time.perf_counter()
         out = FORMS[index](x, weight)
-        seconds[index].append(time.perf_counter() - start)
+        seconds[index].append((time.perf_counter() - start) / len(x))
         # A long product is timed well at once, and the output layer has only one call per pass.
         enough = 1 if weight.numel() >= _LARGE_WEIGHT else _SAMPLES
         if all(len(samples) >= enough for samples in seconds):

@@ -7,6 +7,7 @@ from mtp.decode.lookup import MATCH_PRIORS, Match
 _CONFIDENCE_BINS = 10
 _PRIOR_WEIGHT = 6.0
 _MEMORY = 0.99
+_HEAD_MEMORY = 0.97
 
 
 class Candidate(NamedTuple):
@@ -19,6 +20,7 @@ class AcceptanceRecord:
     def __init__(self) -> None:
         self._counts: dict[tuple[str, int, int], tuple[float, float]] = {}
         self.typical_chance = 0.55  # of the head's recent drafts
+        self._head_drafts = _PRIOR_WEIGHT
 
     def candidates(self, guess: tuple[int, float] | None, match: Match | None) -> list[Candidate]:
         """Weigh the head's token and confidence against a match; return the likelier first."""
@@ -44,4 +46,5 @@ class AcceptanceRecord:
         was_right = candidate.token == true_token
         self._counts[candidate.kind] = (right * _MEMORY + was_right, seen * _MEMORY + 1)
         if candidate.kind[0] != "lookup":
-            self.typical_chance += (1 - _MEMORY) * (was_right - self.typical_chance)
+            self._head_drafts = self._head_drafts * _HEAD_MEMORY + 1
+            self.typical_chance += (was_right - self.typical_chance) / self._head_drafts

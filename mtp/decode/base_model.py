@@ -3,11 +3,11 @@
 import inspect
 import sys
 import threading
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache, PreTrainedModel
+from transformers import Cache, DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from mtp.decode.cpu_view import cpu_view
@@ -48,11 +48,27 @@ class InPlaceLayer(DynamicLayer):
         super().batch_repeat_interleave(repeats)
         self._stores = None
 
+    def hold(self, keys: Tensor, values: Tensor) -> None:
+        """Replace the contents."""
+        self.lazy_initialization(keys, values)
+        self.keys, self.values, self._stores = keys, values, None
+
+    def release(self) -> tuple[Tensor, Tensor]:
+        """Hand over the keys and values, so that their memory is freed when they are."""
+        keys, values = cast(Tensor, self.keys), cast(Tensor, self.values)
+        self.hold(keys.new_empty(0), values.new_empty(0))
+        return keys, values
+
     def _allocate(self, like: Tensor, filled: Tensor | None, length: int) -> Tensor:
         store = like.new_empty(*like.shape[:2], self.capacity, like.shape[3])
         if filled is not None and length:
             store[:, :, :length] = filled
         return store
+
+
+def can_roll_back(cache: Cache) -> bool:
+    kinds = {type(layer) for layer in getattr(cache, "layers", [None])}
+    return type(cache) is DynamicCache and kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
 
 
 class BaseRunner:
@@ -63,30 +79,37 @@ class BaseRunner:
         self._model = cpu_view(base, tuner)
         # Offloaded weights are on the meta device, and accelerate moves the inputs itself.
         self._device = torch.device("cpu") if base.device.type == "meta" else base.device
-        self.cache = DynamicCache(config=base.config)
-        kinds = {type(layer) for layer in self.cache.layers}
-        if getattr(base, "_is_stateful", False) or not kinds <= {
-            DynamicLayer,
-            DynamicSlidingWindowLayer,
-        }:
+        stock = DynamicCache(config=base.config)
+        if getattr(base, "_is_stateful", False) or not can_roll_back(stock):
             raise ValueError(
                 f"{type(base).__name__} keeps a state that can't be rolled back when a draft is "
                 "rejected; use a base with full or sliding-window attention only"
             )
-        # Sliding layers keep every position too, so that they roll back. Masks make the window.
-        self.cache.layers = [InPlaceLayer(capacity) for _ in self.cache.layers]
+        self._layer_count, self.capacity = len(stock.layers), capacity
+        self.cache = self.new_cache(capacity)
+        self.window: int = min(
+            getattr(layer, "sliding_window", sys.maxsize) for layer in stock.layers
+        )
         config = base.config.get_text_config()
         self.context_length: int = getattr(config, "max_position_embeddings", sys.maxsize)
         parameters = inspect.signature(base.forward).parameters
-        self._cache_argument = {"cache" if "cache" in parameters else "past_key_values": self.cache}
+        self._cache_name = "cache" if "cache" in parameters else "past_key_values"
+
+    def new_cache(self, capacity: int) -> Any:
+        cache = DynamicCache()
+        # Sliding layers keep every position too, so that they roll back. Masks make the window.
+        cache.layers = [InPlaceLayer(capacity) for _ in range(self._layer_count)]
+        return cache
 
     @torch.no_grad()
-    def forward(self, token_ids: Tensor, keep: int) -> tuple[Tensor, Tensor]:
-        """Append `token_ids` [batch, seq].
+    def forward(self, token_ids: Tensor, keep: int, **inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Append `token_ids` [batch, seq], or embeddings [batch, seq, H], with any other `inputs`.
 
         Returns the logits of the last `keep` positions and the hidden states of all of them.
         """
-        token_ids = token_ids.to(self._device)
+        inputs["input_ids" if token_ids.ndim == 2 else "inputs_embeds"] = token_ids
+        arguments = {name: tensor.to(self._device) for name, tensor in inputs.items()}
+        arguments[self._cache_name] = self.cache
         seen: list[Tensor] = []
         caller = threading.get_ident()
 
@@ -98,9 +121,7 @@ class BaseRunner:
 
         # `output_hidden_states` would keep every layer's states and leave hooks on the base.
         with self._model.get_output_embeddings().register_forward_pre_hook(record):
-            output = self._model(
-                input_ids=token_ids, use_cache=True, return_dict=True, **self._cache_argument
-            )
+            output = self._model(**arguments, use_cache=True, return_dict=True)
         if not seen:
             raise ValueError(
                 f"{type(self._model).__name__} does not call its output embeddings as a module, "

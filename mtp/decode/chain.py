@@ -1,6 +1,6 @@
 """A chain of drafts: device work only, so that all of it fits in one CUDA graph."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from mtp.head.module import Head
 from mtp_kernels.backend import resolve_backend
 
 Step = CpuStep | KernelStep
+# Takes the head's logits, their token ids and the draft's position; returns what `pick` would.
+Sampler = Callable[[Tensor, Tensor | None, int], tuple[Tensor, Tensor]]
 
 
 def prepared_step(head: Head) -> Step:
@@ -51,7 +53,10 @@ class Chain:
         cache: HeadCache,
         entries: tuple[Tensor, Tensor, Tensor],
         k: int,
+        sampler: Sampler | None = None,
     ) -> None:
+        """`sampler` replaces the argmax, except in the fused step, which keeps no logits."""
+        self._sampler = sampler
         self._head, self._step, self._cache, self._k = head, step, cache, k
         self._last_layer = len(head.layers) - 1
         self._early: list[tuple[Tensor, Tensor]] = []
@@ -60,7 +65,7 @@ class Chain:
         for index in range(self._last_layer):
             x, q = step.enter(index, head.embed(tokens), hidden, positions, cache)
             x = step.finish(index, x, q, positions, cache)
-            _, token, confidence = step.pick(x[:, -1:])
+            _, token, confidence = self._pick(x[:, -1:], index)
             self._early.append((token, confidence))
             tokens, hidden = torch.cat([tokens[:, 1:], token], dim=1), head.apply_final_norm(x)
         x, q = step.enter(self._last_layer, head.embed(tokens), hidden, positions, cache)
@@ -77,11 +82,18 @@ class Chain:
         ahead = newest + torch.arange(count, device=newest.device) if count > 1 else newest
         positions = ahead.split(1, dim=1)
         for depth in range(count):
-            output, token, confidence = step.pick(step.finish(index, x, q, positions[depth], cache))
+            x = step.finish(index, x, q, positions[depth], cache)
+            output, token, confidence = self._pick(x, index + depth)
             yield token, confidence
             if depth + 1 < count:
                 embeds = self._head.embed(token)
                 x, q = step.enter(index, embeds, output, positions[depth + 1], cache)
+
+    def _pick(self, x: Tensor, position: int) -> tuple[Tensor, Tensor, Tensor]:
+        if self._sampler is None or not isinstance(self._step, CpuStep):
+            return self._step.pick(x)
+        output, logits = self._step.logits(x)
+        return output, *self._sampler(logits, self._head.draft_vocab, position)
 
     def run(self) -> tuple[Tensor, Tensor]:
         """Return all `k` drafts' tokens and probabilities, each [batch, k]."""

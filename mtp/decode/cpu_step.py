@@ -91,10 +91,13 @@ class CpuStep:
         gate, up = layer.gate_up(layer.mlp_norm(out)).chunk(2, dim=-1)
         return layer.down(F.silu(gate).mul_(up)).add_(out).view(x.shape)
 
+    def logits(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the head's output for the block's, and its logits over the draft vocabulary."""
+        output = self._final_norm(x) if self._config.final_norm else x
+        return output, self._config.scale_logits(self._output(output[:, 0]))
+
     def pick(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        config = self._config
-        output = self._final_norm(x) if config.final_norm else x
-        logits = config.scale_logits(self._output(output[:, 0]))
+        output, logits = self.logits(x)
         confidence, row = logits.softmax(-1).max(-1, keepdim=True)
         return output, row if self._token_ids is None else self._token_ids.take(row), confidence
 
@@ -109,9 +112,14 @@ class CpuStep:
 
     @staticmethod
     def _attend(q: Tensor, keys: Tensor, values: Tensor, positions: Tensor) -> Tensor:
-        if positions.numel() > 1 or (length := int(positions) + 1) == 0:
+        batch, count = positions.shape
+        if count > 1:
             return cache_attention(q, keys, values, positions, backend="torch")
+        length = max(int(positions.max()), 0) + 1
+        visible = None
+        if batch > 1:
+            visible = torch.arange(length) <= positions.clamp_min(0)[:, :, None, None]
         # A group's heads become the queries of one head, so that the cache is read once.
-        grouped = q.view(1, keys.shape[1], -1, keys.shape[3])
-        seen = F.scaled_dot_product_attention(grouped, keys[:, :, :length], values[:, :, :length])
-        return seen.reshape(1, 1, -1)
+        grouped = q.view(batch, keys.shape[1], -1, keys.shape[3])
+        keys, values = keys[:, :, :length], values[:, :, :length]
+        return F.scaled_dot_product_attention(grouped, keys, values, visible).reshape(batch, 1, -1)

@@ -1,16 +1,18 @@
 """How many drafts are worth checking, from the measured cost of a pass."""
 
+import math
 import statistics
 from collections.abc import Sequence
 
 MAX_DRAFTS = 15
-_NEIGHBOURS = 3
+_NEIGHBOURS = 6
 _SAMPLES = 7
 _TRUSTED_SAMPLES = 3
-_GUESSED_COST_PER_DRAFT = 0.04
 _DISCOUNT_IF_UNKNOWN = 0.15
 _DISCOUNT_PER_IDLE_PASS = 0.0007
 _MAX_DISCOUNT = 0.6
+_HEAD_MARGIN = 1.5  # A right draft must also pay for its place in the pass.
+_PROBING_SHARE = 0.01  # of the time, for a head that doesn't pay
 
 
 class DepthControl:
@@ -22,11 +24,14 @@ class DepthControl:
     Threads may share one: a lost update only delays learning.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, cost_per_draft: float) -> None:
+        """`cost_per_draft` is the share that a draft adds to a pass, until that is measured."""
+        self._cost_per_draft = cost_per_draft
         self._samples: list[list[float]] = [[] for _ in range(MAX_DRAFTS + 1)]
         self._costs = self._estimate_costs()
         self._recent: list[tuple[int, float]] = []  # depths and seconds
-        self._draft_seconds = 0.0
+        self._draft_seconds: list[float] = []
+        self._passes_without_head = 0
         self._tokens, self._units = 1.0, 1.0  # running means over recent passes
         self._passes = 0
         self._last_used = [0] * (MAX_DRAFTS + 1)
@@ -35,6 +40,11 @@ class DepthControl:
         """Choose how many of the drafts to send, given each one's chance of acceptance."""
         values = self._values(chances)
         return values.index(max(values))
+
+    def worth_starting(self, typical: float) -> bool:
+        """Say whether to run the head at all. One that doesn't pay is still tried now and then."""
+        is_due = self._passes_without_head * _PROBING_SHARE >= self._draft_cost()
+        return is_due or typical > _HEAD_MARGIN * self._draft_price()
 
     def worth_drafting(self, chances: Sequence[float], typical: float, limit: int) -> bool:
         """Say whether more steps of the head, each right with chance `typical`, would pay."""
@@ -51,9 +61,8 @@ class DepthControl:
 
     def record_draft(self, seconds: float) -> None:
         """Note the time that one step of the head took."""
-        # The first may include a compilation, so a faster step replaces the estimate at once.
-        usual = min(self._draft_seconds or seconds, 2 * seconds)
-        self._draft_seconds = usual + 0.1 * (min(seconds, 2 * usual) - usual)
+        self._draft_seconds = [*self._draft_seconds, seconds][-_SAMPLES:]
+        self._passes_without_head = 0
 
     def record_pass(self, depth: int, seconds: float, tokens: int) -> None:
         """Note that checking `depth` drafts took `seconds` and gave `tokens`."""
@@ -61,13 +70,14 @@ class DepthControl:
             return
         samples = self._samples[depth]
         others = [(d, took) for d, took in self._recent if d != depth]
-        if others:
+        if len(others) > 1:  # One alone may have been disturbed.
             samples.append(seconds / self._seconds_per_unit(others))
-        elif len(samples) < _TRUSTED_SAMPLES:
+        elif not others and len(samples) < _TRUSTED_SAMPLES:
             samples.append(self._costs[depth])
         del samples[:-_SAMPLES]
         self._recent = [*self._recent, (depth, seconds)][-_NEIGHBOURS:]
         self._passes += 1
+        self._passes_without_head += 1
         self._last_used[depth] = self._passes
         self._costs = self._estimate_costs()
         self._tokens += 0.05 * (tokens - self._tokens)
@@ -76,11 +86,17 @@ class DepthControl:
     def _seconds_per_unit(self, passes: list[tuple[int, float]]) -> float:
         return statistics.median_low(seconds / self._costs[depth] for depth, seconds in passes)
 
+    def _draft_cost(self) -> float:
+        """Return the units of time that one step of the head takes."""
+        seconds = sorted(self._draft_seconds)
+        if not self._recent or len(seconds) < _TRUSTED_SAMPLES:
+            return 0.0
+        # A low quantile, as early steps include compiling and capturing.
+        return seconds[len(seconds) // 4] / self._seconds_per_unit(self._recent)
+
     def _draft_price(self) -> float:
         """Return the tokens that one step of the head costs."""
-        if not self._recent:
-            return 0.0
-        return self._price() * self._draft_seconds / self._seconds_per_unit(self._recent)
+        return self._price() * self._draft_cost()
 
     def _price(self) -> float:
         """Return the tokens that a unit of time yields on average."""
@@ -102,14 +118,23 @@ class DepthControl:
         discount = _DISCOUNT_PER_IDLE_PASS * (self._passes - self._last_used[depth])
         if len(self._samples[depth]) < _TRUSTED_SAMPLES:
             discount += _DISCOUNT_IF_UNKNOWN
-        return self._costs[depth] * (1 - min(discount, _MAX_DISCOUNT))
+        cost = self._costs[depth]
+        # Hope alone must not make hopeless drafts look better than none.
+        floor = min(cost, (3 * self._costs[0] + cost) / 4) if depth else 0.0
+        return max(cost * (1 - min(discount, _MAX_DISCOUNT)), floor)
 
     def _estimate_costs(self) -> list[float]:
         measured = [statistics.median_low(s) if s else None for s in self._samples]
-        first = next(((d, cost) for d, cost in enumerate(measured) if cost), (0, 1.0))
-        cost = first[1] / (1 + _GUESSED_COST_PER_DRAFT) ** (first[0] + 1)
+        cheapest_deeper = math.inf
+        for depth, cost in reversed(list(enumerate(measured))):
+            if cost and len(self._samples[depth]) < _TRUSTED_SAMPLES:
+                # A shape's first passes are slow, as they also try out matrix products.
+                measured[depth] = min(cost, cheapest_deeper)
+            cheapest_deeper = min(cheapest_deeper, cost or math.inf)
+        anchor = next(((d, cost) for d, cost in enumerate(measured) if cost), (0, 1.0))
         costs = []
-        for known in measured:
-            cost = known or cost * (1 + _GUESSED_COST_PER_DRAFT)
-            costs.append(cost)
+        for depth, known in enumerate(measured):
+            anchor = (depth, known) if known else anchor
+            growth = (1 + self._cost_per_draft * depth) / (1 + self._cost_per_draft * anchor[0])
+            costs.append(anchor[1] * growth)
         return costs

@@ -1,6 +1,6 @@
 """Drafting for a decoding loop."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from mtp.decode.chain import Chain, Step, prepared_step
+from mtp.decode.chain import Chain, Sampler, Step, prepared_step
 from mtp.decode.graphs import (
     MAX_GRAPHED_ENTRIES,
     Capture,
@@ -106,18 +106,35 @@ class Drafter:
         return self._capture is not None
 
     def propose_lazily(
-        self, next_token_ids: Tensor, base_hidden: Tensor, k: int
-    ) -> Iterator[tuple[int, float]]:
-        """Like `propose` for one row, but a CPU computes each draft only if it is asked for.
+        self,
+        next_token_ids: Tensor,
+        base_hidden: Tensor,
+        k: int,
+        mask: Tensor | None,
+        sampler: Sampler | None,
+    ) -> Iterator[list[tuple[int, float]]]:
+        """Yield each position's token and confidence by row. A CPU computes them on demand.
 
         Not public. Call it and iterate under `drafting_mode`.
         """
+        drafts: Iterable[tuple[Tensor, Tensor]]
         if self.drafts_whole_chains:
-            draft = self.propose(next_token_ids, base_hidden, k)
-            return zip(draft.tokens[0].tolist(), draft.confidence[0].tolist(), strict=True)
-        rows, entries = self._append(next_token_ids, base_hidden, k, None)
-        chain = Chain(self._head, self.step, rows.cache, entries, k)
-        return ((int(token), float(confidence)) for token, confidence in chain)
+            draft = self.propose(next_token_ids, base_hidden, k, mask)
+            drafts = zip(draft.tokens.cpu().T, draft.confidence.cpu().T, strict=True)
+        else:
+            rows, entries = self._append(next_token_ids, base_hidden, k, mask)
+            drafts = Chain(self._head, self.step, rows.cache, entries, k, sampler)
+        return (
+            list(zip(tokens.flatten().tolist(), confidence.flatten().tolist(), strict=True))
+            for tokens, confidence in drafts
+        )
+
+    def truncate(self, lengths: list[int]) -> None:
+        """Keep only each row's first entries. Not public. Call it under `drafting_mode`."""
+        if self._rows is not None and self._rows.newest is not None:
+            self._rows.lengths.copy_(torch.tensor(lengths)[:, None])
+            positions = self._rows.newest[2]
+            positions.masked_fill_(positions >= self._rows.lengths, -1)
 
     def _append(
         self, tokens: Tensor, hidden: Tensor, k: int, mask: Tensor | None

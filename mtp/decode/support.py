@@ -3,96 +3,87 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import Cache, GenerationConfig, PreTrainedModel
 from transformers.generation.configuration_utils import GenerationMode
 
-# `base.generate` would consume these, or fill them in itself, before the loop could see them.
-_ARGUMENTS = (
-    "assistant_model",
-    "assistant_tokenizer",
-    "cache",
-    "custom_generate",
-    "inputs_embeds",
-    "logits_to_keep",
-    "past_key_values",
-    "position_ids",
-    "synced_gpus",
-)
-_SETTINGS = (
-    "cache_implementation",
-    "compile_config",
-    "output_attentions",
-    "output_hidden_states",
-    "output_logits",
-    "output_scores",
-    "prefill_chunk_size",
-    "return_dict_in_generate",
-    "stop_strings",
-    "token_healing",
-)
-_PREPARED_INPUTS = {"attention_mask", "cache_position", "use_cache", *_ARGUMENTS}
+from mtp.decode.base_model import can_roll_back
+from mtp.decode.prompt import CACHE_NAMES, Prompt
+from mtp.head.module import Head
+
+# `base.generate` would consume these before the loop could see them.
+_ARGUMENTS = ("assistant_model", "custom_generate", "synced_gpus", "token_healing")
+_OUTPUTS = ("output_attentions", "output_hidden_states")
+_PREPARED_INPUTS = {
+    *("attention_mask", "inputs_embeds", "logits_to_keep", "position_ids", "use_cache"),
+    *CACHE_NAMES,
+    *_OUTPUTS,
+}
 
 
 def _unsupported(what: str) -> ValueError:
     return ValueError(
-        f"mtp.generate does not support {what} yet; leave that out, or use base.generate"
+        f"decoding with a head does not support {what}; leave that out, or decode plainly"
     )
 
 
-def check_arguments(base: PreTrainedModel, input_ids: Tensor, arguments: Mapping[str, Any]) -> None:
+def check_arguments(arguments: Mapping[str, Any]) -> None:
     """Check what the caller passed."""
     for name in _ARGUMENTS:
         if arguments.get(name) is not None and arguments[name] is not False:
             raise _unsupported(f"`{name}`")
-    for name in _SETTINGS:
-        if arguments.get(name):
-            raise _unsupported(f"`{name}`")
-    # transformers would stop at these first, and blame a missing tokenizer.
-    configs = (arguments.get("generation_config"), base.generation_config)
-    if "stop_strings" not in arguments and any(getattr(c, "stop_strings", None) for c in configs):
-        raise _unsupported("`stop_strings` (pass stop_strings=None to override the config's)")
-    mask = arguments.get("attention_mask")
-    if mask is not None and mask.shape != input_ids.shape:
+    _check_cache_kind(arguments.get("cache_implementation"))
+
+
+def check_base(base: PreTrainedModel, head: Head) -> None:
+    # PEFT applies these around the model, in a method that it lends to it for the call.
+    wrapper = getattr(getattr(base, "prepare_inputs_for_generation", None), "__self__", base)
+    for config in getattr(wrapper, "peft_config", {}).values():
+        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+            raise _unsupported("a PEFT adapter that adds to the prompt or is switched on by it")
+    if base.config.is_encoder_decoder:
+        raise _unsupported("an encoder-decoder model")
+    shape = base.get_output_embeddings().weight.shape
+    if shape != head.output.shape:
         raise ValueError(
-            f"attention_mask must have the shape of input_ids, {list(input_ids.shape)}, "
-            f"got {list(mask.shape)}"
+            f"the head is for a base with output matrix {list(head.output.shape)}, and this one's "
+            f"is {list(shape)}; load a head for it with mtp.load_head(base)"
         )
 
 
-def check_adapter(base: PreTrainedModel) -> None:
-    """Refuse the adapters that PEFT applies around the model, whose passes we make ourselves."""
-    config = getattr(base, "active_peft_config", None)
-    if config is not None and (
-        config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None)
-    ):
-        raise _unsupported("a PEFT adapter that adds to the prompt or is switched on by it")
-
-
 def check_request(
-    base: PreTrainedModel, input_ids: Tensor, config: GenerationConfig, inputs: Mapping[str, Any]
+    base: PreTrainedModel,
+    prompt: Prompt,
+    room: int,
+    config: GenerationConfig,
+    prepared: Mapping[str, Any],
 ) -> None:
     """Check what transformers made of the arguments and the model's `generation_config`."""
     mode = config.get_generation_mode()
     if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
         raise _unsupported(mode.value.replace("_", " "))
-    for name in _SETTINGS:
-        # "hybrid" is the default of sliding-window models, and changes no token.
-        if getattr(config, name, None) not in (None, False, "dynamic", "hybrid"):
+    for name in _OUTPUTS:
+        if config.return_dict_in_generate and getattr(config, name):
             raise _unsupported(f"`{name}`")
-    if config.use_cache is False:
-        raise ValueError("mtp.generate needs the base's cache; pass use_cache=True")
-    for name in inputs.keys() - _PREPARED_INPUTS:
-        raise _unsupported(f"`{name}`")
-    if len(input_ids) != 1:
-        raise _unsupported(f"a batch of {len(input_ids)} sequences")
-    mask = inputs.get("attention_mask")
-    if mask is not None and not mask.all():
-        raise ValueError(
-            "mtp.generate does not support padding yet; remove it from the prompt, or if the "
-            "pad token is meant as text, pass an attention_mask of ones"
-        )
-    _check_rope(base, config.max_length or 0)
+    for name, value in prepared.items():
+        if name not in _PREPARED_INPUTS and value is not None:
+            raise _unsupported(f"`{name}`")
+    _check_cache_kind(config.cache_implementation)
+    if prompt.cache is not None and getattr(prompt.cache, "_is_user_defined", False):
+        _check_own_cache(prompt.cache)
+    if prompt.positions is None and (len(prompt.mask) > 1 or not prompt.mask.all()):
+        raise _unsupported(f"a batch or padding, as {type(base).__name__} takes no `position_ids`")
+    _check_rope(base, prompt.mask.shape[1] + room)
+
+
+def _check_cache_kind(kind: str | None) -> None:
+    # "hybrid" is the default of sliding-window models, and means "dynamic".
+    if kind not in (None, "dynamic", "hybrid"):
+        raise _unsupported(f"`cache_implementation={kind!r}`")
+
+
+def _check_own_cache(cache: Cache) -> None:
+    if not can_roll_back(cache) or getattr(cache, "offloading", False):
+        raise _unsupported(f"this {type(cache).__name__}, only a plain DynamicCache")
 
 
 def _check_rope(base: PreTrainedModel, max_length: int) -> None:

@@ -18,7 +18,7 @@ def rate(costs, chance, depth):
 @pytest.mark.parametrize("costs", [SMOOTH, STEP_AT_FOUR_TOKENS, DIP_AT_FOUR_TOKENS])
 @pytest.mark.parametrize("chance", [0.0, 0.4, 0.7])
 def test_comes_close_to_the_best_fixed_depth(costs, chance):
-    rng, control, chosen = random.Random(0), DepthControl(), []
+    rng, control, chosen = random.Random(0), DepthControl(0.11), []
     for count in range(600):
         depth = control.best_depth([chance] * 6)
         tokens = 1
@@ -33,10 +33,11 @@ def test_comes_close_to_the_best_fixed_depth(costs, chance):
 
 
 def test_stops_drafting_behind_an_unlikely_draft():
-    control = DepthControl()
+    control = DepthControl(0.11)
     for depth in [*range(7)] * 3:
         control.record_pass(depth, SMOOTH[depth], 2)
-    control.record_draft(2.0)
+    for _ in range(3):
+        control.record_draft(2.0)
     assert control.worth_drafting([0.9], typical=0.5, limit=6)
     assert not control.worth_drafting([0.05], typical=0.5, limit=6)
     assert control.best_chain(0.05, (1, 2, 4, 6)) == 1

@@ -3,10 +3,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from transformers import DynamicCache, GenerationConfig
+from transformers import GenerationConfig
 
 import mtp
 from examples.own_loop import decode
+from mtp.decode.base_model import BaseRunner
+from mtp.decode.cpu_step import CpuStep
 from tests import reference, tiny
 
 PROMPT = tiny.random_ids(1, 9)
@@ -154,17 +156,53 @@ def test_an_overflowing_head_warns_and_changes_nothing(pair):
         assert_same_as_plain(*pair, max_new_tokens=10)
 
 
-def test_streams_the_prompt_and_then_every_token(pair):
-    class Collector(list):
-        def put(self, ids):
-            self.extend(ids.flatten().tolist())
+def test_stats_tell_sources_and_phases(pair):
+    prompt = pair[0].generate(PROMPT, max_new_tokens=30).repeat(1, 2)[:, :-20]
+    pair[1].set_draft_vocab(range(0, tiny.VOCAB, 2))
+    stats = mtp.generate(*pair, prompt, 3, max_new_tokens=50).stats
+    assert all(stats.drafted_by_source[source] > 0 for source in ("head", "lookup", "both"))
+    assert sum(stats.drafted_by_source.values()) == sum(stats.drafted)
+    assert sum(stats.accepted_by_source.values()) == sum(stats.accepted)
+    assert all(stats.seconds[phase] > 0 for phase in ("prompt", "draft", "verify", "other"))
+    alone = mtp.generate(*pair, prompt, 3, lookup=False, max_new_tokens=20).stats
+    assert alone.accepted_by_source == {"head": sum(alone.accepted), "lookup": 0, "both": 0}
 
-        def end(self):
-            self.append("end")
 
-    streamer = Collector()
-    out = mtp.generate(*pair, PROMPT, max_new_tokens=20, streamer=streamer)
-    assert streamer == [*out.sequences[0].tolist(), "end"]
+def test_returns_scores_and_a_cache_on_request(pair):
+    options = {"max_new_tokens": 8, "return_dict_in_generate": True, "output_scores": True}
+    out, expected = mtp.generate(*pair, PROMPT, **options), pair[0].generate(PROMPT, **options)
+    torch.testing.assert_close((out.sequences, out.scores), (expected.sequences, expected.scores))
+    assert (out.logits, out.cache.get_seq_length()) == (None, 16)
+    assert not out.scores[0].is_inference()
+    assert not out.cache.layers[0].keys.is_inference()
+
+
+def test_a_useless_head_is_only_probed(pair, monkeypatch):
+    """On a simulated clock, a pass takes 50 ms and 6 more for each draft, and a draft step 3."""
+    now, steps, forward, pick = [0.0], [], BaseRunner.forward, CpuStep.pick
+
+    def timed_forward(runner, token_ids, keep, **inputs):
+        now[0] += 44 + 6 * keep
+        return forward(runner, token_ids, keep, **inputs)
+
+    def timed_pick(step, x):
+        now[0] += 3
+        steps.append(now[0])
+        return pick(step, x)
+
+    monkeypatch.setattr("time.perf_counter", lambda: now[0])
+    monkeypatch.setattr(BaseRunner, "forward", timed_forward)
+    monkeypatch.setattr(CpuStep, "pick", timed_pick)
+    pair[1].layers[0].projection.normal_()
+    mtp.generate(*pair, PROMPT, lookup=False, max_new_tokens=128)
+    assert now[0] < 128 * 50 / 0.96
+    assert 4 < sum(moment > now[0] / 2 for moment in steps) < 16
+
+    # The probes notice when the head starts to pay.
+    pair[1].layers[0].projection.copy_(torch.eye(tiny.HIDDEN, 2 * tiny.HIDDEN))
+    now[0] = 0.0
+    mtp.generate(*pair, PROMPT, lookup=False, max_new_tokens=128)
+    assert now[0] < 128 * 50 / 1.1
 
 
 def test_leaves_the_base_as_it_was(pair):
@@ -215,15 +253,12 @@ def test_threads_share_a_head(pair):
     [
         ({"num_beams": 2}, "beam search"),
         ({"prompt_lookup_num_tokens": 3}, "assisted generation"),
-        ({"return_dict_in_generate": True}, "return_dict_in_generate"),
-        ({"stop_strings": ["x"]}, "stop_strings"),
-        ({"past_key_values": DynamicCache()}, "past_key_values"),
+        ({"return_dict_in_generate": True, "output_attentions": True}, "output_attentions"),
+        ({"stop_strings": ["x"]}, "tokenizer"),
+        ({"token_healing": True}, "token_healing"),
         ({"cache_implementation": "static"}, "cache_implementation"),
-        ({"use_cache": False}, "use_cache=True"),
-        ({"do_sample": True, "num_return_sequences": 2}, "a batch of 2"),
-        ({"attention_mask": (torch.arange(9) > 0).long()[None]}, "padding"),
         ({"attention_mask": torch.ones(1, 3)}, "shape of input_ids"),
-        ({"generation_config": GenerationConfig(stop_strings=["x"])}, "stop_strings=None"),
+        ({"generation_config": GenerationConfig(cache_implementation="static")}, "static"),
         ({"num_draft_tokens": -1}, "num_draft_tokens"),
         ({"max_new_tokenz": 3}, "max_new_tokenz"),
     ],
