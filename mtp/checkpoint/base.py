@@ -47,7 +47,7 @@ def fields_from_base(
     scale = getattr(config, "embedding_multiplier", None)
     return block_fields(config, *output.shape) | {
         "embedding_scale": float(scale or getattr(base.get_input_embeddings(), "embed_scale", 1.0)),
-        "base_model": _address(base.name_or_path),
+        "base_model": _address(base.name_or_path or ""),
         "base_fingerprint": fingerprint(embeddings),
     }
 

@@ -108,11 +108,13 @@ def _train(arguments: argparse.Namespace, settings: "Settings") -> None:
     from rich.progress import MofNCompleteColumn, Progress
 
     from mtp.cli.base_model import load_base
+    from mtp.train.data import read_data
     from mtp.train.folder import RunFolder
     from mtp.train.report import percentages
     from mtp.train.run import train
     from mtp.train.team import joined, own_device
 
+    next(read_data(settings.data), None)  # A mistake shows before the base has loaded.
     on_own_device = vars(arguments) | {"device": own_device(arguments.device)}
     base, tokenizer = load_base(argparse.Namespace(**on_own_device))
     out, invocation = arguments.out.expanduser(), _invocation(arguments, settings)

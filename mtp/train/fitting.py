@@ -24,6 +24,7 @@ SAVED_DTYPE = torch.bfloat16
 STEPS_BETWEEN_CHECKS = 40  # A check takes less time than a step.
 SECONDS_BETWEEN_SAVES = 60
 _MAX_SAVING_SHARE = 0.05  # of the time: a large head on a slow disk is saved less often
+_MAX_STARTING_SHARE = 0.1  # for reading a sample, whose states may have to be computed
 # A few pieces can't tell two similar heads apart, and then the later one is the better guess.
 _CHECK_NOISE = 0.02
 # Left at the end, in steps: for a last check, and for a measurement on the whole vocabulary.
@@ -50,9 +51,10 @@ class Fitting:
         self._losses: list[float] = []
         self._saved_at, self.saving_seconds = time.monotonic(), 0.0
 
-    def begin(self, state: dict[str, Any] | None) -> None:
+    def begin(self, state: dict[str, Any] | None, deadline: float) -> None:
         if state is None:
-            self._trainer.start()
+            now = time.monotonic()
+            self._trainer.start(now + _MAX_STARTING_SHARE * (deadline - now))
         else:
             self._trainer.load_state_dict(state)
             self.curve = [Point(**point) for point in state.get("curve", [])]

@@ -18,7 +18,6 @@ from mtp.head.folder import CONFIG_FILE, WEIGHTS_FILE
 from mtp.head.module import Head
 from mtp.head.vocabulary import most_frequent
 from mtp.train.author import Author
-from mtp.train.corpus import Shard
 from mtp.train.fitting import SAVED_DTYPE, Fitting, read_state
 from mtp.train.folder import RunFolder
 from mtp.train.hardware import free_bytes
@@ -73,16 +72,16 @@ def train(
         until = now + CORPUS_SHARE * (deadline - now)
         numbers = writer.write(until, team, progress, folder.shards_in_training())
         shards = writer.open(numbers)
-        tokens = _count_tokens(shards, settings)
+        pieces = Pieces(shards, settings.seed, head.output.device)
+        if not (held_out := pieces.held_out()):
+            raise _too_little_text(settings)
         if team.leads:
             folder.note_shards(numbers)
 
-        pieces = Pieces(shards, settings.seed, head.output.device)
         is_repair = settings.init is not None
         trainer = Trainer(head, pieces, settings.epochs, settings.seed, team, is_repair)
-        held_out = pieces.held_out()
         fitting = Fitting(trainer, held_out, folder, team)
-        fitting.begin(state)
+        fitting.begin(state, deadline)
         del state
         was_finished = trainer.share_done >= 1
         fitting.run(deadline, progress)
@@ -92,7 +91,7 @@ def train(
         head.load_state_dict(fitting.best)
         record = {
             "command": invocation.command,
-            "corpus_tokens": tokens,
+            "corpus_tokens": sum(sum(shard.lengths()) for shard in shards),
             "steps": trainer.steps_done,
             "best_step": fitting.best_step,
             "precision": str(trainer.dtype).removeprefix("torch."),
@@ -119,15 +118,13 @@ def _config_at_start(base: PreTrainedModel, fresh: Head, state: dict[str, Any]) 
     return HeadConfig(**fields)
 
 
-def _count_tokens(shards: list[Shard], settings: Settings) -> int:
-    if not any(len(shard.lengths()) > 1 for shard in shards):
-        remedies = ["more --minutes"] * (settings.deadline < math.inf)
-        remedies += ["more or shorter records in --data"] * bool(settings.data)
-        raise ValueError(
-            "the corpus has too little text both to train on and to hold out; give "
-            + " or ".join(remedies or ["more --tokens"])
-        )
-    return sum(sum(shard.lengths()) for shard in shards)
+def _too_little_text(settings: Settings) -> ValueError:
+    remedies = ["more --minutes"] * (settings.deadline < math.inf)
+    remedies += ["more or shorter records in --data"] * bool(settings.data)
+    return ValueError(
+        "the corpus has too little text both to train on and to hold out; give "
+        + " or ".join(remedies or ["more --tokens"])
+    )
 
 
 def _warn_of_bias(base: PreTrainedModel) -> None:

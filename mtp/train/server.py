@@ -114,8 +114,14 @@ class Server:
     def _complete(
         self, prompt: list[int], most: int, temperature: float, seed: int, deadline: float
     ) -> list[int]:
-        request = {"model": self._model, "prompt": prompt, "max_tokens": most, "seed": seed}
-        request |= {"temperature": temperature, "return_token_ids": True}
+        request = {
+            "model": self._model,
+            "prompt": prompt,
+            "max_tokens": most,
+            "temperature": temperature,
+            "seed": seed,
+            "return_token_ids": True,
+        }
         reply = self._ask("completions", request, deadline)
         try:
             choice = reply["choices"][0]

@@ -1,6 +1,7 @@
 """Optimiser steps on a corpus."""
 
 import math
+import time
 from typing import Any
 
 import torch
@@ -61,11 +62,15 @@ class Trainer:
         """Until the last epoch ends."""
         return max(1, math.ceil((self._total_pieces - self._pieces_done) / self._batch_pieces))
 
-    def start(self) -> None:
-        """Give a new head its first weights."""
+    def start(self, deadline: float = math.inf) -> None:
+        """Give a new head its first weights, from the pieces that can be read by `deadline`."""
         if self._team.leads and not self._is_repair:
-            count = min(START_PIECES, len(self._pieces))
-            start_from_regression(self.head, [self._pieces.training(i) for i in range(count)])
+            sample = [self._pieces.training(0)]
+            while (
+                len(sample) < min(START_PIECES, len(self._pieces)) and time.monotonic() < deadline
+            ):
+                sample.append(self._pieces.training(len(sample)))
+            start_from_regression(self.head, sample)
         self._team.copy_from_leader(self.head.parameters())
 
     def step(self, steps_left: int) -> float:

@@ -1,5 +1,6 @@
 """Tiny training runs."""
 
+import json
 from dataclasses import replace
 
 import torch
@@ -27,6 +28,11 @@ def train_tiny(folder, base=None, tokenizer=None, **changes):
     base, tokenizer = base or short_model(), tokenizer or tiny.byte_tokenizer()
     settings, invocation = replace(SMALL, **changes), Invocation("the command", "MODEL")
     return train(base, tokenizer, folder, settings, invocation, Progress(disable=True)).record
+
+
+def write_lines(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return str(path)
 
 
 def weights(folder):

@@ -1,0 +1,121 @@
+import json
+import os
+import re
+import shlex
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+
+from mtp.cli.main import main
+from mtp.train.team import own_device
+from tests import tiny
+from tests.train.runs import shards, short_model, weights
+
+
+@pytest.fixture
+def model(tmp_path):
+    short_model().save_pretrained(tmp_path / "model")
+    tiny.byte_tokenizer().save_pretrained(tmp_path / "model")
+    return tmp_path / "model"
+
+
+@pytest.mark.usefixtures("no_plot")
+def test_the_commands_and_the_head_are_good_from_another_folder(model, monkeypatch, capsys):
+    monkeypatch.chdir(model.parent)
+    command = ["train", "model", "--out", "my head", "--tokens", "1000", "--minutes", "600"]
+    assert main(command) == main(command) == 0
+    printed = capsys.readouterr().out
+    assert printed.count("had finished") == 1
+    assert f"mtp eval {model} --head 'my head'" in printed
+    assert "vllm serve" in printed
+    monkeypatch.chdir("my head")
+    folder = model.parent / "my head"
+    assert json.loads((folder / "config.json").read_text())["base_model"] == str(model)
+    generate = re.search("^mtp (generate .*)", (folder / "README.md").read_text(), re.MULTILINE)
+    assert main([*shlex.split(generate[1]), "--max-new-tokens", "4"]) == 0
+
+
+@pytest.mark.usefixtures("no_plot")
+def test_a_dry_run_foretells_the_sizes_without_weights(model, tmp_path, capsys):
+    command = ["train", str(model), "--device", "cpu", "--tokens", "6400", "--epochs", "1"]
+    assert main([*command, "--out", str(tmp_path / "head")]) == 0
+    for path in model.iterdir():
+        if path.name != "config.json":
+            path.unlink()
+    capsys.readouterr()
+    assert main([*command, "--out", str(tmp_path / "none"), "--dry-run"]) == 0
+    printed = capsys.readouterr().out
+    assert not (tmp_path / "none").exists()
+    assert f"{sum(w.numel() for w in weights(tmp_path / 'head').values()):,} parameters" in printed
+    files = [path for path in (tmp_path / "head").rglob("*") if path.is_file()]
+    peak = sum(path.stat().st_size for path in [*files, tmp_path / "head/run/state.pt"])
+    megabytes = float(re.search(r"Peak disk: +about ([\d.]+) MB", printed)[1])
+    assert megabytes == pytest.approx(peak / 1e6, rel=0.1)
+
+
+@pytest.mark.usefixtures("no_plot")
+def test_a_run_in_format_1_resumes(model, tmp_path):
+    folder = tmp_path / "head"
+    command = ["train", str(model), "--out", str(folder), "--tokens", "3072", "--epochs", "4"]
+    assert main(command) == 0
+    identity = json.loads((folder / "run/run.json").read_text())
+    kept = {key: identity[key] for key in ("base_fingerprint", "precision", "tokens", "epochs")}
+    (folder / "run/run.json").write_text(json.dumps(kept | {"format_version": 1, "seed": 0}))
+    path = shards(folder)[0].path
+    flat = {name: tensor.clone() for name, tensor in load_file(path).items() if name != "lengths"}
+    save_file({name: tensor.unflatten(0, (48, 64)) for name, tensor in flat.items()}, path)
+    state = torch.load(folder / "run/state.pt")
+    state["head"]["layers.0.mlp_gain"].fill_(7)
+    old = {"steps_done": 1, "head": state["head"], "optimizers": state["optimizers"]}
+    torch.save(old, folder / "run/state.pt")
+
+    assert main(command) == 0
+    record = json.loads((folder / "training.json").read_text())
+    assert [point["step"] for point in record["curve"]] == [1, 2]
+    assert record["held_out_acceptance"][0] > 0.3
+    assert weights(folder)["model.mtp_block.0.post_attention_layernorm.weight"].min() > 6.9
+    # Such a head had its base's RoPE.
+    rope = json.loads((folder / "config.json").read_text())["rope_parameters"]
+    assert rope == short_model().config.rope_parameters
+
+
+@pytest.mark.usefixtures("no_plot")
+def test_two_processes_train_the_same_head_as_one(model, tmp_path):
+    pytest.importorskip("accelerate")
+    command = ["train", str(model), "--device", "cpu", "--tokens", "13000", "--epochs", "1"]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    # Without MPI, --multi_gpu is how accelerate starts several processes, on CPUs too.
+    launch = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu"]
+    launch += ["--num_processes=2", "--main_process_ip=127.0.0.1", f"--main_process_port={port}"]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": loopback}
+    done = subprocess.run(
+        [*launch, "-m", "mtp", *command, "--out", str(tmp_path / "two")],
+        env=os.environ | environment | {"HF_HOME": str(tmp_path)},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Saved the head") == 1
+    # Only the leader reports, and it leaves the second shard to the other.
+    assert re.findall(r"Wrote shard (\d)", done.stderr) == ["0"]
+    assert main([*command, "--out", str(tmp_path / "one")]) == 0
+    one, two = (torch.load(tmp_path / name / "run/state.pt") for name in ("one", "two"))
+    assert one["tokens_done"] == two["tokens_done"]
+    assert_close(two["head"], one["head"], atol=1e-4, rtol=1e-4)
+    assert_close(two["optimizers"][0]["state"], one["optimizers"][0]["state"], atol=1e-4, rtol=1e-3)
+
+
+def test_each_process_takes_its_own_gpu(monkeypatch):
+    for name, value in {"WORLD_SIZE": "4", "LOCAL_RANK": "3", "MASTER_ADDR": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, value)
+    assert (own_device("cuda"), own_device("cpu")) == ("cuda:3", "cpu")
+    with pytest.raises(ValueError, match="--gpu_ids"):
+        own_device("cuda:0")

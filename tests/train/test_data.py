@@ -1,0 +1,161 @@
+import json
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from mtp.evaluate.records import record_from
+from mtp.train import jobs
+from mtp.train.data import read_data
+from mtp.train.encoding import Encoder
+from mtp.train.loss import distillation_loss
+from mtp.train.start import new_head
+from tests import tiny
+from tests.train.runs import CPU, shards, short_model, stored_texts, train_tiny, write_lines
+
+pytestmark = pytest.mark.usefixtures("no_plot")
+
+TOKENIZER = tiny.byte_tokenizer()
+
+
+def turns(*contents):
+    roles = ["user", "assistant"] * len(contents)
+    return [{"role": r, "content": c} for r, c in zip(roles, contents, strict=False)]
+
+
+def shown(record, tokenizer=TOKENIZER, context=64):
+    """Return each row, with what is to be learned in brackets, and ? if it awaits an answer."""
+    rows = []
+    for text in Encoder(tokenizer, context).encode(record_from(record, "here")):
+        pieces = zip(tokenizer.batch_decode([[t] for t in text.tokens]), text.written, strict=True)
+        row = "".join(f"[{piece}]" if written else piece for piece, written in pieces)
+        rows.append(row.replace("][", "") + "?" * text.awaits_answer)
+    return rows
+
+
+def test_only_answers_and_plain_text_are_to_be_learned():
+    assert shown(turns("a", "a", "u", "bc")) == [
+        "<turn>ua</s><turn>a[a</s>]<turn>uu</s><turn>a[bc</s>]"
+    ]
+    assert shown(turns("a", "b", "c")) == ["<turn>ua</s><turn>a[b</s>]<turn>uc</s><turn>a?"]
+    assert shown({"turns": ["one", "two"]}) == ["<turn>uone</s><turn>a?"]
+    assert shown(turns("a", "")) == ["<turn>ua</s><turn>a?"]
+    assert shown("abcdefghijk", context=8) == ["[abcdefgh]", "[ijk]"]
+    assert shown(turns("a", "bcdefg"), context=8) == ["<turn>ua</s><turn>a[bc]"]
+    assert shown(turns("too long a prompt"), context=32) == []
+    assert shown(turns("ab", "cd"), tiny.byte_tokenizer(chat=False)) == ["ab\n\n[cd]"]
+
+
+def test_a_template_that_trims_answers_and_cuts_their_reasoning():
+    tokenizer = tiny.byte_tokenizer()
+    template = tokenizer.chat_template
+    tokenizer.chat_template = template.replace("m.content", "m.content.split('|')[-1] | trim")
+    assert shown(turns("q", "hmm| yes \n"), tokenizer) == ["<turn>uq</s><turn>a[yes</s>]"]
+    tokenizer.chat_template = "{{ raise_exception('roles must alternate') }}"
+    with pytest.raises(ValueError, match=r"starts 'q'.*must alternate"):
+        shown(turns("q", "a"), tokenizer)
+
+
+def test_padding_and_batching_change_no_answer_and_no_state(tmp_path):
+    base = short_model(eos_token_id=list(range(2, 260, 12)))
+    prompts = [{"prompt": "Why"[: 1 + n % 3] + "?" * n} for n in range(12)]
+    data = write_lines(tmp_path / "data.jsonl", [*prompts, turns("q", "a"), "plain text"])
+    train_tiny(tmp_path / "head", base, data=(data,), tokens=None, epochs=1)
+    texts, answers = stored_texts(tmp_path / "head"), []
+    assert len(texts) == 14
+    for text in texts:
+        states = base.model(text.tokens[None]).last_hidden_state[0]
+        assert_close(text.hidden, states, atol=1e-3, rtol=2**-7)
+        if "<turn>uW" in TOKENIZER.decode(text.tokens):
+            alone = base.generate(text.tokens[None, ~text.written], max_new_tokens=32)[0]
+            assert torch.equal(text.tokens, alone)
+            answers.append(int(text.written.sum()))
+    assert len(answers) == 12
+    assert min(answers) < max(answers)
+
+
+def test_a_position_carries_loss_exactly_when_the_token_two_on_is_in_an_answer(tmp_path):
+    base = short_model()
+    data = write_lines(tmp_path / "data.jsonl", [turns("a rather long question", "yes")] * 2)
+    train_tiny(tmp_path / "head", base, data=(data,), epochs=1)
+    rows, head = shards(tmp_path / "head")[0].read(0, 1, CPU), new_head(base).requires_grad_(True)
+    outputs, norm = [], head.apply_final_norm
+
+    def keep(x):
+        outputs.append(norm(x))
+        outputs[-1].retain_grad()
+        return outputs[-1]
+
+    head.apply_final_norm, project = keep, head.layers[0].project
+    # The loss of later drafts mustn't reach the first.
+    head.layers[0].project = lambda embeds, hidden, *rest: project(embeds, hidden.detach(), *rest)
+    positions = torch.arange(rows.tokens.shape[1])[None]
+    distillation_loss(head, rows, positions, torch.arange(50), torch.Generator()).backward()
+    # Entry t holds state t and token t + 1, and predicts token t + 2.
+    entries = head(rows.tokens[:, 1:], rows.hidden[:, :-1])[0]
+    with_loss = outputs[0][outputs[0].grad.any(-1)]
+    places = torch.cdist(with_loss, entries).argmin(-1).sort().values
+    assert TOKENIZER.decode(rows.tokens[0, places + 2]) == "yes</s>"
+
+
+def test_a_fault_in_the_data_loses_no_shard_and_changed_records_are_noticed(tmp_path, monkeypatch):
+    monkeypatch.setattr(jobs, "DATA_SHARD_TOKENS", 40)
+    folder, path = tmp_path / "head", tmp_path / "data.jsonl"
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        train_tiny(folder, data=(str(tmp_path / "typo.jsonl"),))
+    lines = [f"this is the text number {number}" for number in range(6)]
+    with pytest.raises(ValueError, match="line 5"):
+        train_tiny(folder, data=(write_lines(path, [*lines[:4], {"wrong": 1}]),))
+    written = shards(folder)[0].path.stat().st_mtime_ns
+    lines[3] = lines[3].upper()
+    with pytest.warns(UserWarning, match="skipped 1 of 7"):
+        train_tiny(folder, data=(write_lines(path, [*lines, turns("x" * 99)]),))
+    assert shards(folder)[0].path.stat().st_mtime_ns == written
+    assert [TOKENIZER.decode(text.tokens) for text in stored_texts(folder)] == lines
+
+
+def test_data_is_read_only_as_far_as_needed(tmp_path):
+    data = write_lines(tmp_path / "data.jsonl", [*["abcde" * 10] * 30, {"wrong": 1}])
+    assert train_tiny(tmp_path / "head", data=(data,), tokens=1000)["corpus_tokens"] == 1000
+    with pytest.raises(ValueError, match="too little text"):
+        train_tiny(tmp_path / "other", data=(write_lines(tmp_path / "one.jsonl", ["alone"]),))
+
+
+def test_a_deadline_holds_while_the_base_answers(tmp_path, clock):
+    base = short_model()
+    base.model.embed_tokens.register_forward_hook(lambda _, x, __: clock.spend(x[0].numel() / 100))
+    data, started = write_lines(tmp_path / "data.jsonl", [{"prompt": "Why?"}] * 500), clock.now
+    train_tiny(tmp_path / "head", base, data=(data,), tokens=None, deadline=started + 100)
+    assert 20 < clock.now - started < 55
+    assert len(stored_texts(tmp_path / "head")) > 20
+
+
+def test_sources_take_turns_and_a_plain_file_is_running_text(tmp_path):
+    (tmp_path / "a.txt").write_text("one\ntwo\n")
+    (tmp_path / "b.csv").write_text("prompt\nthree\nfour\n")
+    records = read_data([str(tmp_path / "b.csv"), str(tmp_path / "a.txt")])
+    assert [r.text or r.messages[0]["content"] for r in records] == ["three", "one\ntwo", "four"]
+
+
+def test_data_sets(tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    rows = {name: [{"messages": turns(name, "answer")}] for name in ("train", "test")}
+    splits = datasets.DatasetDict({name: datasets.Dataset.from_list(rows[name]) for name in rows})
+    splits.save_to_disk(tmp_path / "saved")
+    splits["test"].to_parquet(tmp_path / "one.parquet")
+    (tmp_path / "repository").mkdir()
+    for name in rows:
+        (tmp_path / f"repository/{name}.jsonl").write_text(json.dumps(rows[name][0]))
+    for source, split in [
+        ("saved", "train"),
+        ("saved/test", "test"),
+        ("one.parquet", "test"),
+        ("repository", "train"),
+        ("repository:default@test", "test"),
+    ]:
+        (record,) = read_data([f"{tmp_path}/{source}"])
+        assert list(record.messages) == rows[split][0]["messages"]
+    with pytest.raises(ValueError, match="no split 'dev', only train, test"):
+        list(read_data([f"{tmp_path}/saved@dev"]))
