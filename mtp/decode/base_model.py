@@ -13,16 +13,20 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from mtp.decode.cpu_view import cpu_view
 from mtp_kernels.cpu_linear import LinearTuner
 
+_UNLIMITED = sys.maxsize
+
 
 class InPlaceLayer(DynamicLayer):
     """A cache layer that appends in place, where `DynamicLayer` copies itself at every pass.
 
     `keys` and `values` stay views of the filled part, so the inherited `crop` works unchanged.
+    A layer with a `window` keeps every position too, so that it rolls back, but shows only those
+    that the window reaches.
     """
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, window: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.capacity = capacity
+        self.capacity, self._window, self.is_sliding = capacity, window, window < _UNLIMITED
         self._stores: tuple[Tensor, Tensor] | None = None
 
     def update(
@@ -42,7 +46,15 @@ class InPlaceLayer(DynamicLayer):
         keys[:, :, start:end] = key_states
         values[:, :, start:end] = value_states
         self.keys, self.values = keys[:, :, :end], values[:, :, :end]
-        return self.keys, self.values
+        if start < self._window:
+            return self.keys, self.values
+        first = start - self._window + 1
+        return keys[:, :, first:end], values[:, :, first:end]
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        length = self.get_seq_length()
+        first = max(length - self._window + 1, 0)
+        return length - first + query_length, first
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         super().batch_repeat_interleave(repeats)
@@ -85,20 +97,16 @@ class BaseRunner:
                 f"{type(base).__name__} keeps a state that can't be rolled back when a draft is "
                 "rejected; use a base with full or sliding-window attention only"
             )
-        self._layer_count, self.capacity = len(stock.layers), capacity
-        self.cache = self.new_cache(capacity)
-        self.window: int = min(
-            getattr(layer, "sliding_window", sys.maxsize) for layer in stock.layers
-        )
+        self.windows: list[int] = [getattr(x, "sliding_window", _UNLIMITED) for x in stock.layers]
+        self.capacity, self.cache = capacity, self.new_cache(capacity)
         config = base.config.get_text_config()
-        self.context_length: int = getattr(config, "max_position_embeddings", sys.maxsize)
+        self.context_length: int = getattr(config, "max_position_embeddings", _UNLIMITED)
         parameters = inspect.signature(base.forward).parameters
         self._cache_name = "cache" if "cache" in parameters else "past_key_values"
 
     def new_cache(self, capacity: int) -> Any:
         cache = DynamicCache()
-        # Sliding layers keep every position too, so that they roll back. Masks make the window.
-        cache.layers = [InPlaceLayer(capacity) for _ in range(self._layer_count)]
+        cache.layers = [InPlaceLayer(capacity, window) for window in self.windows]
         return cache
 
     @torch.no_grad()

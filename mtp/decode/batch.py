@@ -39,7 +39,7 @@ class Batch:
         self._mode = torch.inference_mode if is_plain else nullcontext
         # An older model may have a window or a bias by distance that its cache doesn't tell of.
         is_standard = getattr(base, "_supports_attention_backend", False)
-        self._longest_with_gaps = self._runner.window if is_standard else 0
+        self._longest_with_gaps = min(self._runner.windows) if is_standard else 0
         is_started = torch.arange(length) >= torch.tensor(prompt.padding)[:, None]
         self._slots = torch.where(prompt.mask, _VISIBLE, _MASKED) * is_started
         self._next_positions = [length] * len(prompt.mask)

@@ -16,6 +16,9 @@ from mtp_kernels import cache_attention
 from mtp_kernels.cpu_int8 import Int8Linear
 from mtp_kernels.cpu_linear import LinearTuner
 
+_FEW_ROWS = 32
+_SLAB_ROWS = 1024
+
 
 class _Norm:
     """RMSNorm in four operations, where torch's own takes seven on a CPU."""
@@ -32,7 +35,15 @@ class _Norm:
 def _linear(matrix: Matrix, tuner: LinearTuner) -> Callable[[Tensor], Tensor]:
     if matrix.scale is None:
         return partial(tuner, weight=matrix.values.contiguous())
-    return Int8Linear(matrix.values, matrix.scale)
+    whole = Int8Linear(matrix.values, matrix.scale)
+    slabs = zip(matrix.values.split(_SLAB_ROWS), matrix.scale.split(_SLAB_ROWS), strict=True)
+    parts = [Int8Linear(values, scale) for values, scale in slabs]
+
+    def product(x: Tensor) -> Tensor:
+        # For many rows the weight is widened, which takes thrice as long if it leaves the cache.
+        return whole(x) if len(x) <= _FEW_ROWS else torch.cat([part(x) for part in parts], dim=1)
+
+    return product
 
 
 class _Layer:

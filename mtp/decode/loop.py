@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
 from transformers import LogitsProcessor, PreTrainedModel
 
 from mtp.decode.batch import Batch
@@ -70,7 +69,6 @@ class Loop:
         for row, (logits, states) in zip(self._rows, results, strict=True):
             row.add_prompt(logits, states)
         stats.passes += len(self._rows)
-        self._no_logits = torch.zeros_like(results[0][0])
         start = text.ids.shape[1]
         yield self._write()
         shares_noise = text.samples and text.ids.device == head.output.device
@@ -133,9 +131,9 @@ class Loop:
         text, rows, gained = self._text, self._rows, []
         while not all(text.has_ended) and all(row.pending for row in rows if self._is_needed(row)):
             had_ended = text.has_ended
-            tokens = text.append(
-                [r.pending[0].logits if r.pending else self._no_logits for r in rows]
-            )
+            # A dropped row is given another's logits, as its token is padding anyway.
+            spare = next(row.pending for row in rows if row.pending)
+            tokens = text.append([(row.pending or spare)[0].logits for row in rows])
             self._forecaster.observe(tokens)
             for number, (row, token) in enumerate(zip(rows, tokens, strict=True)):
                 if not had_ended[number]:

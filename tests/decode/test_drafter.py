@@ -92,9 +92,11 @@ def test_one_row_survives_the_growth_of_the_cache(tmp_path, capture):
 
 
 @pytest.mark.parametrize("backend", ["auto", "torch"])
-def test_int8_drafts_stay_close(tmp_path, backend):
+@pytest.mark.parametrize("rows", [30, 40])
+def test_int8_drafts_stay_close(tmp_path, backend, rows, monkeypatch):
+    monkeypatch.setattr("mtp.decode.cpu_step._SLAB_ROWS", 100)
     _, head, _ = tiny.ernie_with_head(tmp_path, backend=backend)
-    entries = tiny.random_ids(30, 1), tiny.random_hidden(30, 1)
+    entries = tiny.random_ids(rows, 1), tiny.random_hidden(rows, 1)
     exact = mtp.Drafter(head).propose(*entries, 1)
     head.set_draft_int8(True)
     rounded = mtp.Drafter(head).propose(*entries, 1)
