@@ -1,8 +1,12 @@
 """Streaming an answer to the terminal, and reporting its speed."""
 
+import argparse
+import json
+import secrets
 import time
 import warnings
-from typing import Any, Literal
+from dataclasses import asdict
+from typing import Any
 
 import torch
 from rich.console import Console
@@ -10,17 +14,15 @@ from rich.style import Style
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from mtp.cli.options import generate_options
 from mtp.decode.chain import describe_step
-from mtp.decode.generation import generate
+from mtp.decode.generation import Output, generate
+from mtp.evaluate.prompts import context_length, encode
+from mtp.evaluate.text import printable
 from mtp.head.module import Head
 
 _DRAFT_STYLE = Style(color="green")
-# Model text must not be able to steer the terminal.
-_CONTROL_CODES = {
-    code: "\N{REPLACEMENT CHARACTER}"
-    for code in (*range(32), *range(127, 160))
-    if chr(code) not in "\t\n"
-}
+_FORMAT_VERSION = 1
 
 
 class ColourStreamer:
@@ -45,96 +47,140 @@ class ColourStreamer:
         self._print(self._text() + "\n", is_draft=False)
 
     def _text(self) -> str:
-        return str(
-            self._tokenizer.decode(
-                self._tokens or [], skip_special_tokens=True, clean_up_tokenization_spaces=False
-            )
-        )
+        return _decode(self._tokenizer, self._tokens or [])
 
     def _print(self, text: str, is_draft: bool) -> None:
         piece, self._printed = text[self._printed :], max(self._printed, len(text))
-        if self._console.is_terminal:
-            piece = piece.translate(_CONTROL_CODES)
-            if is_draft and not self._console.no_color:
-                piece = _DRAFT_STYLE.render(piece)
+        # Settings such as TTY_COMPATIBLE=0 turn rich's styles off on what is still a terminal.
+        if self._console.is_terminal or self._console.file.isatty():
+            piece = printable(piece)
+        if is_draft and self._console.is_terminal and not self._console.no_color:
+            piece = _DRAFT_STYLE.render(piece)
         print(piece, end="", file=self._console.file, flush=True)
 
 
-def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str) -> Tensor:
+def encode_prompt(
+    tokenizer: PreTrainedTokenizerBase, prompt: str, system: str | None = None, raw: bool = False
+) -> Tensor:
     """Return [1, seq] token ids: a user's turn for a chat model, and otherwise plain text."""
+    turns = {"user": prompt} if system is None else {"system": system, "user": prompt}
     try:
-        prompt.encode()
+        "".join(turns.values()).encode()
     except UnicodeEncodeError as error:
         raise ValueError("the prompt is not valid UTF-8; convert it, with iconv say") from error
-    if tokenizer.chat_template is None:
-        return torch.tensor([tokenizer.encode(prompt)], dtype=torch.long)
-    turn = [{"role": "user", "content": prompt}]
-    text = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
-    return torch.tensor([tokenizer.encode(str(text), add_special_tokens=False)])
+    if system is not None and (raw or tokenizer.chat_template is None):
+        cause = "--raw uses" if raw else "this model has"
+        raise ValueError(f"{cause} no chat template to hold --system; put its text in the prompt")
+    messages = [{"role": role, "content": content} for role, content in turns.items()]
+    return torch.tensor([encode(tokenizer, messages, raw)], dtype=torch.long)
 
 
 class Answer:
-    """The text goes to standard output, and everything else to standard error."""
+    """The text or the JSON goes to standard output, and everything else to standard error."""
 
     def __init__(
-        self, base: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompt: str, limit: int
+        self,
+        base: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        prompt: str,
+        arguments: argparse.Namespace,
     ) -> None:
         self._base: Any = base
-        self._tokenizer = tokenizer
-        self._ids = encode_prompt(tokenizer, prompt).to(base.device)
-        length = self._ids.shape[1]
-        context = getattr(base.config, "max_position_embeddings", length + limit)
+        self._tokenizer, self._arguments = tokenizer, arguments
+        ids = encode_prompt(tokenizer, prompt, arguments.system, arguments.raw)
+        self._ids, length, limit = ids.to(base.device), ids.shape[1], arguments.max_new_tokens
+        context = context_length(base) or length + limit
         if not 0 < length < context:
             raise ValueError(f"the prompt has {length} tokens; give one of 1 to {context - 1}")
         if limit > context - length:
             room = f"The model's context leaves room for only {context - length} new tokens."
             warnings.warn(room, stacklevel=1)
-        self._options = {
+        self._options = generate_options(arguments) | {
             "attention_mask": torch.ones_like(self._ids),
-            "do_sample": False,
-            "num_beams": 1,
-            "use_cache": True,
             "max_new_tokens": min(limit, context - length),
+            "tokenizer": tokenizer,  # For stop strings, which a generation config may hold too.
         }
-        self._notes = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
-
-    def show(self, head: Head, depth: int | Literal["auto"], lookup: bool) -> tuple[Tensor, float]:
-        """Stream the answer with the head; return its tokens and their rate."""
-        start = time.perf_counter()
-        out = generate(self._base, head, self._ids, depth, lookup, **self._streaming())
-        rate = out.stats.new_tokens / (time.perf_counter() - start)
-        self._notes.print(
-            f"{out.stats.new_tokens} tokens, {rate:.1f} per second, "
-            f"{out.stats.tokens_per_pass:.2f} per pass; drafted with {describe_step(head)}",
-            style="dim",
+        if arguments.stop:
+            self._options["stop_strings"] = arguments.stop
+        self._seed = secrets.randbits(32) if arguments.seed is None else arguments.seed
+        self._notes = Console(
+            stderr=True, highlight=False, markup=False, soft_wrap=True, quiet=arguments.json
         )
-        return out.sequences, rate
 
-    def compare(self, head: Head, depth: int | Literal["auto"], lookup: bool) -> None:
-        # Neither side should be timed while weights page in or kernels compile.
-        warm_up = self._options | {"max_new_tokens": min(16, self._options["max_new_tokens"])}
-        generate(self._base, head, self._ids, depth, lookup, **warm_up)
-        self._base.generate(self._ids, **warm_up)
-
-        self._notes.print("Plain decoding", style="bold")
-        start = time.perf_counter()
-        plain = self._base.generate(self._ids, **self._streaming())
-        count = plain.shape[1] - self._ids.shape[1]
-        plain_rate = count / (time.perf_counter() - start)
-        self._notes.print(f"{count} tokens, {plain_rate:.1f} per second\n", style="dim")
-
-        self._notes.print("With the MTP head (accepted drafts in green)", style="bold")
-        ours, rate = self.show(head, depth, lookup)
-        if not torch.equal(ours, plain):
+    def show(self, head: Head) -> None:
+        plain = self._plain(head) if self._arguments.compare else None
+        ours = self._ours(head)
+        is_equal = plain is None or ours["token_ids"] == plain["token_ids"]
+        if self._arguments.json:
+            run = {"format_version": _FORMAT_VERSION, "prompt_tokens": self._ids.shape[1]}
+            run |= {"seed": self._seed} if self._options["do_sample"] else {}
+            print(json.dumps(run | ours | ({"plain": plain, "equal": is_equal} if plain else {})))
+        if not is_equal:
             advice = "rounding can decide a near tie"
             if self._base.dtype != torch.float32:
                 advice += " in half precision, so compare with --dtype float32"
             raise ValueError(f"the two texts differ; {advice}")
-        self._notes.print(
-            f"\nThe texts are equal. {rate:.1f} against {plain_rate:.1f} tokens per second: "
-            f"{rate / plain_rate:.2f} times as fast.",
-            style="bold",
-        )
+        if plain:
+            rate, plain_rate = ours["tokens_per_second"], plain["tokens_per_second"]
+            self._notes.print(
+                f"\nThe texts are equal. {rate:.1f} against {plain_rate:.1f} tokens per second: "
+                f"{rate / plain_rate:.2f} times as fast.",
+                style="bold",
+            )
 
-    def _streaming(self) -> dict[str, Any]:
-        return self._options | {"streamer": ColourStreamer(self._tokenizer, Console())}
+    def _plain(self, head: Head) -> dict[str, Any]:
+        # Neither side should be timed while weights page in or kernels compile.
+        warm_up = self._options | {"max_new_tokens": min(16, self._options["max_new_tokens"])}
+        self._generate(head, warm_up)
+        self._base.generate(self._ids, **warm_up)
+
+        self._notes.print("Plain decoding", style="bold")
+        options, start = self._start()
+        answer = self._answer(self._base.generate(self._ids, **options), start)
+        self._notes.print(f"{_speed(answer)}\n", style="dim")
+        self._notes.print("With the MTP head (accepted drafts in green)", style="bold")
+        return answer
+
+    def _ours(self, head: Head) -> dict[str, Any]:
+        options, start = self._start()
+        out = self._generate(head, options)
+        answer = self._answer(out.sequences, start)
+        seed = f"; seed {self._seed}" if self._options["do_sample"] else ""
+        self._notes.print(
+            f"{_speed(answer)}, {out.stats.tokens_per_pass:.2f} per pass; "
+            f"drafted with {describe_step(head)}{seed}",
+            style="dim",
+        )
+        return answer | {
+            "stats": asdict(out.stats) | {"tokens_per_pass": out.stats.tokens_per_pass}
+        }
+
+    def _generate(self, head: Head, options: dict[str, Any]) -> Output:
+        depth, lookup = self._arguments.num_draft_tokens, not self._arguments.no_lookup
+        return generate(self._base, head, self._ids, depth, lookup, **options)
+
+    def _start(self) -> tuple[dict[str, Any], float]:
+        """Seed a timed run, and return its arguments and the time."""
+        torch.manual_seed(self._seed)
+        streamer = None if self._arguments.json else ColourStreamer(self._tokenizer, Console())
+        return self._options | {"streamer": streamer}, time.perf_counter()
+
+    def _answer(self, sequences: Tensor, start: float) -> dict[str, Any]:
+        tokens = sequences[0, self._ids.shape[1] :].tolist()
+        seconds = time.perf_counter() - start
+        return {
+            "text": _decode(self._tokenizer, tokens),
+            "token_ids": tokens,
+            "seconds": seconds,
+            "tokens_per_second": len(tokens) / seconds,
+        }
+
+
+def _speed(answer: dict[str, Any]) -> str:
+    return f"{len(answer['token_ids'])} tokens, {answer['tokens_per_second']:.1f} per second"
+
+
+def _decode(tokenizer: PreTrainedTokenizerBase, tokens: list[int]) -> str:
+    return str(
+        tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    )

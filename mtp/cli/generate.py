@@ -1,34 +1,47 @@
 """`mtp generate`."""
 
 import argparse
+import json
+import sys
 from typing import Literal
 
-from mtp.cli.options import Commands, add_base_options, at_least
+from mtp.cli.options import (
+    Commands,
+    add_base_options,
+    add_completion_options,
+    add_head_options,
+    add_sampling_options,
+    at_least,
+    generate_options,
+)
 
 
 def add_parser(commands: Commands) -> None:
-    summary = "answer a prompt greedily, drafting with an MTP head"
+    summary = "answer a prompt, drafting with an MTP head"
     parser = commands.add_parser("generate", help=summary, description=summary)
+    add = parser.add_argument
     add_base_options(parser)
-    parser.add_argument("prompt", metavar="PROMPT", help="sent as a user's turn to a chat model")
-    parser.add_argument(
-        "--head", help="a head folder or checkpoint (default: the model's own, or one we ship)"
+    prompt = add(
+        "prompt",
+        metavar="PROMPT",
+        help="sent as a user's turn to a chat model (- or none: read standard input)",
     )
-    parser.add_argument(
-        "--max-new-tokens", type=at_least(1), default=256, metavar="N", help="default: 256"
-    )
-    parser.add_argument(
+    prompt.required = False  # With nargs="?", argparse would refuse a prompt after an option.
+    add("--system", metavar="TEXT", help="a system prompt")
+    add_completion_options(parser, max_new_tokens=256)
+    add("--stop", type=_stop, action="append", metavar="TEXT", help="end after TEXT; repeatable")
+    add_head_options(parser)
+    add(
         "--num-draft-tokens",
         type=_depth,
         default="auto",
         metavar="N",
         help="drafts per pass (default: auto, from their measured cost)",
     )
-    parser.add_argument("--no-lookup", action="store_true", help="draft with the head alone")
-    parser.add_argument("--backend", choices=["auto", "triton", "torch"], default="auto")
-    parser.add_argument(
-        "--compare", action="store_true", help="decode plainly too, and compare text and speed"
-    )
+    add("--no-lookup", action="store_true", help="draft with the head alone")
+    add("--compare", action="store_true", help="decode plainly too, and compare text and speed")
+    add("--json", action="store_true", help="print one JSON object")
+    add_sampling_options(parser, seed=None)
     parser.set_defaults(run=run)
 
 
@@ -36,13 +49,34 @@ def _depth(text: str) -> int | Literal["auto"]:
     return "auto" if text == "auto" else at_least(0)(text)
 
 
+def _stop(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("expected some text")
+    return text
+
+
 def run(arguments: argparse.Namespace) -> None:
+    generate_options(arguments)  # Flags that conflict are named before the model loads.
+    prompt = _prompt(arguments.prompt)
+
     from mtp.checkpoint.loading import load_head
     from mtp.cli.answer import Answer
     from mtp.cli.base_model import load_base
 
     base, tokenizer = load_base(arguments)
-    head = load_head(base, arguments.head, arguments.backend)
-    answer = Answer(base, tokenizer, arguments.prompt, arguments.max_new_tokens)
-    show = answer.compare if arguments.compare else answer.show
-    show(head, arguments.num_draft_tokens, not arguments.no_lookup)
+    answer = Answer(base, tokenizer, prompt, arguments)
+    answer.show(load_head(base, arguments.head, arguments.backend))
+
+
+def _prompt(argument: str | None) -> str:
+    if argument is not None and argument != "-":
+        return argument
+    has_input = sys.stdin is not None and (argument == "-" or not sys.stdin.isatty())
+    data = sys.stdin.buffer.read() if has_input else b""
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise ValueError("standard input is not valid UTF-8; convert it, with iconv say") from error
+    if not text.strip():
+        raise ValueError("there is no prompt; give one after the model, or on standard input")
+    return text.replace("\r\n", "\n").removesuffix("\n")  # As `echo` and editors end a text.

@@ -1,14 +1,16 @@
 """The `mtp` command. Commands import torch only when they run, so that help is instant."""
 
 import argparse
+import io
 import os
 import sys
 import warnings
 from collections.abc import Sequence
 
-from mtp.cli import extract, generate, graft, inspect, train, vllm_config
+from mtp.cli import eval, extract, generate, graft, inspect, train, vllm_config
+from mtp.evaluate.text import printable
 
-_COMMANDS = (generate, train, inspect, extract, graft, vllm_config)
+_COMMANDS = (generate, eval, train, inspect, extract, graft, vllm_config)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,6 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for command in _COMMANDS:
         command.add_parser(commands)
     arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(errors="replace")  # A model can write any character.
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
@@ -27,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (FloatingPointError, OSError, ValueError) as error:
-        print(f"mtp: error: {error}", file=sys.stderr)
+        print(printable(f"mtp: error: {error}"), file=sys.stderr)
         return 1
     except RuntimeError as error:
         from torch import OutOfMemoryError
@@ -43,4 +47,4 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    print(f"mtp: warning: {message}", file=sys.stderr)
+    print(printable(f"mtp: warning: {message}"), file=sys.stderr)

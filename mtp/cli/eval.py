@@ -1,0 +1,65 @@
+"""`mtp eval`."""
+
+import argparse
+from pathlib import Path
+
+from mtp.cli.options import (
+    Commands,
+    add_base_options,
+    add_head_options,
+    add_prompt_options,
+    add_sampling_options,
+    at_least,
+)
+from mtp.evaluate.names import FORMS, MethodName
+
+
+def add_parser(commands: Commands) -> None:
+    summary = "measure what a head gains on your prompts, beside plain decoding and its peers"
+    parser = commands.add_parser("eval", help=summary, description=summary)
+    add_options(parser)
+    parser.set_defaults(run=run)
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add_base_options(parser)
+    add_head_options(parser)
+    add_prompt_options(parser)
+    add = parser.add_argument
+    add("--batch-size", type=at_least(1), default=1, metavar="N", help="default: 1")
+    add(
+        "--methods",
+        type=_methods,
+        metavar="A,B,...",
+        help=f"out of {FORMS}. `head` is ours without lookup, and N is the number of drafts "
+        "(default: plain,ours,lookup:3,lookup:10, and use_mtp for a native head)",
+    )
+    add("--assistant", metavar="MODEL", help="a small model for transformers to draft with")
+    add(
+        "--conventions",
+        action="store_true",
+        help="compare the head's acceptance under its own convention and vLLM's two",
+    )
+    add(
+        "--json",
+        type=Path,
+        nargs="?",
+        const=Path("-"),
+        metavar="FILE",
+        help="write the results to FILE as they come, or at the end to standard output",
+    )
+    add("--plot", type=Path, metavar="FILE", help="draw them in a .png, .svg or .pdf file")
+    add_sampling_options(parser, seed=0)
+
+
+def _methods(text: str) -> list[MethodName]:
+    try:
+        return [MethodName.parse(name.strip()) for name in text.split(",")]
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from mtp.cli.evaluation import Evaluation
+
+    Evaluation(arguments).run()

@@ -1,0 +1,163 @@
+"""Setting up the comparison that `mtp eval` describes, and keeping its results."""
+
+import argparse
+import json
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from mtp.checkpoint.loading import load_head
+from mtp.checkpoint.settings import declared_layers
+from mtp.cli.base_model import load_base
+from mtp.cli.options import generate_options
+from mtp.evaluate import prompts, table
+from mtp.evaluate.comparison import WARM_UP_PROMPT, Comparison
+from mtp.evaluate.environment import environment
+from mtp.evaluate.methods import OTHER_CONVENTIONS, Method, with_head, with_transformers
+from mtp.evaluate.names import OURS, MethodName
+from mtp.evaluate.summary import FORMAT_VERSION, summarise
+
+_STANDARD_OUTPUT = Path("-")
+_CONVENTIONS = [MethodName("head", (3,), convention) for convention in (None, *OTHER_CONVENTIONS)]
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+class Evaluation:
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        """Check all that can be checked before the model loads, and then load it."""
+        self._arguments = arguments
+        self._options = generate_options(arguments) | {"max_new_tokens": arguments.max_new_tokens}
+        _check_outputs(arguments)
+        if MethodName("assistant") in (arguments.methods or ()) and not arguments.assistant:
+            raise ValueError("the method assistant needs a model; name one with --assistant")
+        chosen = prompts.sample(prompts.read_prompts(arguments.prompts), arguments.sample)
+        self.base, self.tokenizer = load_base(arguments)
+        self._environment = environment(self.base.device)
+        context = prompts.context_length(self.base)
+        longest = None if context is None else context - arguments.max_new_tokens
+        self._batches = prompts.batches(
+            chosen, self.tokenizer, arguments.batch_size, arguments.raw, longest
+        )
+
+    def run(self, more_peers: Sequence[Method] = (), versions: Mapping[str, str] = {}) -> None:
+        """Measure and report. Whatever stops the run, the finished batches are reported."""
+        self._environment["versions"] |= versions
+        methods = [*map(self._method, self._names()), *more_peers]
+        comparison = Comparison(methods, self._options, self._arguments.seed)
+        try:
+            self._measure(comparison)
+        finally:
+            if comparison.runs:
+                self._publish(self._report(comparison))
+
+    def _names(self) -> list[MethodName]:
+        arguments = self._arguments
+        names = list(arguments.methods or ())
+        if arguments.conventions:
+            names += _CONVENTIONS
+        elif not names:
+            names += map(MethodName.parse, ("plain", "ours", "lookup:3", "lookup:10"))
+            if declared_layers(self.base.config.to_dict()):
+                names.append(MethodName("use_mtp"))
+        if arguments.assistant:
+            names.append(MethodName("assistant"))
+        return list(dict.fromkeys(names))
+
+    def _method(self, name: MethodName) -> Method:
+        if name.family in OURS:
+            head = load_head(self.base, self._arguments.head, self._arguments.backend)
+            return with_head(name, self.base, head)
+        speculation: dict[str, Any] = {}
+        if name.family == "lookup":
+            keys = "prompt_lookup_num_tokens", "max_matching_ngram_size"
+            speculation = dict(zip(keys, name.numbers, strict=False))
+        elif name.family == "use_mtp":
+            speculation = {"use_mtp": True}
+        elif name.family == "assistant":
+            speculation = self._assistant()
+        return with_transformers(name, self.base, **speculation)
+
+    def _assistant(self) -> dict[str, Any]:
+        own = {"model": self._arguments.assistant, "revision": None}
+        model, tokenizer = load_base(argparse.Namespace(**(vars(self._arguments) | own)))
+        if len({m.config.get_text_config().vocab_size for m in (self.base, model)}) == 1:
+            return {"assistant_model": model}
+        tokenizers = {"tokenizer": self.tokenizer, "assistant_tokenizer": tokenizer}
+        return {"assistant_model": model, **tokenizers}
+
+    def _measure(self, comparison: Comparison) -> None:
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        # No thread redraws the bar, since it would take time from whichever method was running.
+        bar = Progress(
+            *columns, console=Console(stderr=True), auto_refresh=False, speed_estimate_period=3600
+        )
+        with bar:
+            task = bar.add_task("Warming up", total=len(self._batches))
+            turn = [{"role": "user", "content": WARM_UP_PROMPT}]
+            ids = prompts.encode(self.tokenizer, turn, self._arguments.raw)
+            comparison.warm_up([ids] * len(self._batches[0].rows))
+            bar.update(task, description="Decoding", advance=0, refresh=True)
+            for _ in comparison.run(self._batches):
+                if self._arguments.json not in (None, _STANDARD_OUTPUT):
+                    _write_json(self._report(comparison), self._arguments.json)
+                bar.update(task, advance=1, refresh=True)
+
+    def _report(self, comparison: Comparison) -> dict[str, Any]:
+        arguments, defaults = self._arguments, self.base.generation_config
+        given = ("model", "revision", "head", "backend", "assistant", "load_in_4bit", "raw")
+        settings = {name: getattr(arguments, name) for name in (*given, "batch_size", "seed")}
+        settings |= {name: getattr(defaults, name, None) for name in _SAMPLING} | self._options
+        settings |= {
+            "dtype": str(self.base.dtype).removeprefix("torch."),
+            "prompts": arguments.prompts and arguments.prompts.name,
+            "sample": sum(len(batch.rows) for batch in self._batches),
+            "conventions": list(map(str, _CONVENTIONS)) if arguments.conventions else [],
+        }
+        names = [method.name for method in comparison.methods]
+        return {
+            "format_version": FORMAT_VERSION,
+            "complete": len(comparison.runs) == len(self._batches),
+            "settings": settings,
+            "environment": self._environment,
+            "skipped": comparison.skipped,
+            **summarise(comparison.runs, names, is_greedy=not self._options["do_sample"]),
+            "runs": comparison.runs,
+        }
+
+    def _publish(self, report: dict[str, Any]) -> None:
+        arguments = self._arguments
+        table.show(report, Console(stderr=arguments.json == _STANDARD_OUTPUT))
+        if arguments.json == _STANDARD_OUTPUT:
+            print(json.dumps(report))
+        elif arguments.json:
+            _write_json(report, arguments.json)
+        if arguments.plot:
+            from mtp.evaluate.plot import draw  # matplotlib is slow to import.
+
+            draw(report, arguments.plot)
+
+
+def _check_outputs(arguments: argparse.Namespace) -> None:
+    if arguments.plot and arguments.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"can't draw {arguments.plot}; end its name in .png, .svg or .pdf")
+    taken = [arguments.prompts.resolve()] if arguments.prompts else []
+    for path in (arguments.json, arguments.plot):
+        if path in (None, _STANDARD_OUTPUT):
+            continue
+        if path.resolve() in taken or (path.exists() and not path.is_file()):
+            raise ValueError(f"the results would replace {path}; name another file for them")
+        taken.append(path.resolve())
+        path.resolve().parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+
+
+def _write_json(report: dict[str, Any], path: Path) -> None:
+    """Replace the file in one step, so that it is whole whenever the run stops."""
+    path = path.resolve()
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(json.dumps(report) + "\n")
+    partial.replace(path)

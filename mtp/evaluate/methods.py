@@ -1,0 +1,129 @@
+"""The ways of decoding that are compared, each timed in the same way."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from mtp.decode.generation import generate
+from mtp.evaluate.names import MethodName
+from mtp.head.config import CONVENTIONS
+from mtp.head.module import Head
+
+# What `--conventions` tries beside the head's own. Today's vLLM has mended only the RoPE.
+OTHER_CONVENTIONS: Mapping[str, Mapping[str, Any]] = {
+    "vllm-legacy": CONVENTIONS["vllm-legacy"],
+    "vllm": {**CONVENTIONS["vllm-legacy"], "rope_interleaved": True},
+}
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One method's answer to one batch."""
+
+    texts: list[list[int]]  # Each row's new tokens, its end token included.
+    seconds: float
+    first_token_seconds: float
+    passes: int  # Of the base, counted once for each row that was still writing.
+    stats: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Method:
+    name: MethodName
+    # Takes rows of prompt tokens, and arguments for `generate`.
+    decode: Callable[[Sequence[list[int]], Mapping[str, Any]], Trial]
+
+
+def with_transformers(name: MethodName, base: PreTrainedModel, **speculation: Any) -> Method:
+    """`base.generate`, with the arguments that switch a peer on."""
+    generative: Any = base
+
+    def decode(rows: Sequence[list[int]], options: Mapping[str, Any]) -> Trial:
+        inputs, clock = _padded(rows, base), _Clock()
+        sequences = generative.generate(**inputs, **options, **speculation, streamer=clock)
+        texts = _new_tokens(sequences, rows, base)
+        # transformers speculates on one row only, and streams once for each pass.
+        passes = clock.puts if speculation else sum(map(len, texts))
+        return Trial(texts, clock.elapsed(), clock.first_token_seconds, passes)
+
+    return Method(name, decode)
+
+
+def with_head(name: MethodName, base: PreTrainedModel, head: Head) -> Method:
+    """`mtp.generate`. A head learns from its calls, so each method needs one of its own."""
+    if name.convention:
+        head = _under(head, OTHER_CONVENTIONS[name.convention])
+    depth: int | Literal["auto"] = name.numbers[0] if name.numbers else "auto"
+
+    def decode(rows: Sequence[list[int]], options: Mapping[str, Any]) -> Trial:
+        inputs, clock = _padded(rows, base), _Clock()
+        out = generate(
+            base,
+            head,
+            num_draft_tokens=depth,
+            lookup=name.family == "ours",
+            **inputs,
+            **options,
+            streamer=clock,
+        )
+        texts = _new_tokens(out.sequences, rows, base)
+        seconds, stats = clock.elapsed(), out.stats
+        return Trial(texts, seconds, clock.first_token_seconds, stats.passes, asdict(stats))
+
+    return Method(name, decode)
+
+
+def _under(head: Head, convention: Mapping[str, Any]) -> Head:
+    config = replace(head.config, **convention)
+    changed = Head(config, head.embeddings, head.output, backend=head.backend)
+    changed.load_state_dict(head.state_dict(), assign=True)
+    changed.set_draft_vocab(head.draft_vocab)
+    return changed
+
+
+class _Clock:
+    """A streamer that notes when tokens come. Its first call holds the prompt."""
+
+    def __init__(self) -> None:
+        self.puts, self.first_token_seconds = -1, 0.0
+        self._start = time.perf_counter()
+
+    def put(self, _: Tensor) -> None:
+        self.puts += 1
+        if self.puts == 1:
+            self.first_token_seconds = self.elapsed()
+
+    def end(self) -> None:
+        pass
+
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._start
+
+
+def _padded(rows: Sequence[list[int]], base: PreTrainedModel) -> dict[str, Any]:
+    width = max(map(len, rows))
+    ids = [[0] * (width - len(row)) + row for row in rows]
+    mask = [[0] * (width - len(row)) + [1] * len(row) for row in rows]
+    return {
+        "input_ids": torch.tensor(ids, device=base.device),
+        "attention_mask": torch.tensor(mask, device=base.device),
+    }
+
+
+def _end_tokens(base: PreTrainedModel) -> list[int]:
+    ends = getattr(base.generation_config, "eos_token_id", None)
+    return [ends] if isinstance(ends, int) else list(ends or ())
+
+
+def _new_tokens(
+    sequences: Tensor, rows: Sequence[list[int]], base: PreTrainedModel
+) -> list[list[int]]:
+    """Cut off the prompts, and the padding that follows a row's end."""
+    ends, texts = _end_tokens(base), sequences[:, max(map(len, rows)) :].tolist()
+    stops = (next((i + 1 for i, t in enumerate(text) if t in ends), None) for text in texts)
+    return [text[:stop] for text, stop in zip(texts, stops, strict=True)]

@@ -1,0 +1,149 @@
+"""Choosing a fixed sample of prompts, and turning it into token ids."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from jinja2 import TemplateError
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from mtp.evaluate.records import Record, read_records
+
+_BUILT_IN = Path(__file__).with_name("prompts.jsonl")  # Model-written.
+# Beside other tasks, Spec-Bench counts MT-Bench's categories as one.
+_MT_BENCH = {
+    *("writing", "roleplay", "reasoning", "math"),
+    *("coding", "extraction", "stem", "humanities"),
+}
+
+
+@dataclass(frozen=True)
+class Prompt:
+    number: int  # Its place in the file, from 1.
+    category: str
+    messages: tuple[dict[str, str], ...]
+
+
+@dataclass(frozen=True)
+class Batch:
+    category: str
+    numbers: tuple[int, ...]
+    rows: tuple[list[int], ...]
+
+
+def read_prompts(path: Path | None) -> list[Prompt]:
+    """Read a file's prompts, or else the built-in ones."""
+    records = list(read_records(path or _BUILT_IN))
+    is_spec_bench = {record.category for record in records} > _MT_BENCH
+    prompts = []
+    for number, record in enumerate(records, start=1):
+        category = record.category or "uncategorised"
+        if is_spec_bench and category in _MT_BENCH:
+            category = "conversation"
+        if not (messages := _up_to_the_question(record)):
+            raise ValueError(f"{path}, prompt {number}, has no user's turn; add one, or remove it")
+        prompts.append(Prompt(number, category, messages))
+    return prompts
+
+
+def _up_to_the_question(record: Record) -> tuple[dict[str, str], ...]:
+    """Stop at the first user's turn that has no answer, or else leave out the last answer."""
+    if record.text is not None:
+        return ({"role": "user", "content": record.text},)
+    end = 0
+    for index, message in enumerate(record.messages):
+        if message["role"] == "user":
+            if end and index == end:
+                break
+            end = index + 1
+    return record.messages[:end]
+
+
+def sample(prompts: Iterable[Prompt], count: int) -> list[Prompt]:
+    """Share `count` equally among the categories, evenly spaced in each. They take turns."""
+    groups = _by_category(prompts)
+    turns = sorted(
+        (index, order, name)
+        for order, (name, group) in enumerate(groups.items())
+        for index in range(min(count, len(group)))
+    )[:count]
+    shares = {name: index + 1 for index, _, name in turns}
+    return [groups[name][index * len(groups[name]) // shares[name]] for index, _, name in turns]
+
+
+def encode(
+    tokenizer: PreTrainedTokenizerBase, messages: Sequence[Mapping[str, str]], raw: bool = False
+) -> list[int]:
+    """Put `messages` in the chat template, or join them if `raw` or if there is none."""
+    if raw or tokenizer.chat_template is None:
+        return list(tokenizer.encode("\n\n".join(message["content"] for message in messages)))
+    try:
+        text = tokenizer.apply_chat_template(
+            [dict(message) for message in messages], tokenize=False, add_generation_prompt=True
+        )
+    except TemplateError as error:
+        roles = ", ".join(message["role"] for message in messages)
+        raise ValueError(
+            f"the model's chat template refuses the turns {roles} ({error}); change them, or "
+            "pass --raw"
+        ) from error
+    return list(tokenizer.encode(str(text), add_special_tokens=False))
+
+
+def context_length(base: PreTrainedModel) -> int | None:
+    return getattr(base.config.get_text_config(), "max_position_embeddings", None)
+
+
+def batches(
+    prompts: Sequence[Prompt],
+    tokenizer: PreTrainedTokenizerBase,
+    size: int = 1,
+    raw: bool = False,
+    longest: int | None = None,
+) -> list[Batch]:
+    """Fill batches from one category each, and mix the prompts that are left over."""
+    ids = {prompt.number: encode(tokenizer, prompt.messages, raw) for prompt in prompts}
+    fitting = [p for p in prompts if longest is None or len(ids[p.number]) <= longest]
+    if not fitting:
+        raise ValueError(
+            "no prompt leaves room for the new tokens in the model's context; lower "
+            "--max-new-tokens, or give shorter prompts"
+        )
+    if left_out := ids.keys() - {prompt.number for prompt in fitting}:
+        warnings.warn(
+            "These prompts leave no room for the new tokens in the model's context, and are left "
+            f"out: {', '.join(map(str, sorted(left_out)))}.",
+            stacklevel=1,
+        )
+    filling: dict[str, list[int]] = defaultdict(list)
+    filled = []
+    for prompt in fitting:
+        filling[prompt.category].append(prompt.number)
+        if len(filling[prompt.category]) == size:
+            filled.append((prompt.category, filling.pop(prompt.category)))
+    rest = [number for numbers in filling.values() for number in numbers]
+    name = next(iter(filling)) if len(filling) == 1 else "mixed"
+    filled += [(name, rest[start : start + size]) for start in range(0, len(rest), size)]
+    if short := len(rest) % size:
+        warnings.warn(f"The last batch has only {short} of {size} prompts.", stacklevel=1)
+    return [
+        Batch(category, tuple(numbers), tuple(ids[number] for number in numbers))
+        for category, numbers in filled
+    ]
+
+
+def encoded_sample(
+    path: Path | None, count: int, tokenizer: PreTrainedTokenizerBase, raw: bool = False
+) -> list[tuple[str, list[int]]]:
+    """Return the category and token ids of each prompt that `mtp eval` would choose."""
+    chosen = sample(read_prompts(path), count)
+    return [(prompt.category, encode(tokenizer, prompt.messages, raw)) for prompt in chosen]
+
+
+def _by_category(prompts: Iterable[Prompt]) -> dict[str, list[Prompt]]:
+    groups = defaultdict(list)
+    for prompt in prompts:
+        groups[prompt.category].append(prompt)
+    return groups

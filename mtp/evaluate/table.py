@@ -1,0 +1,96 @@
+"""A report in the terminal."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from mtp.evaluate.text import conditions, printable
+
+_POSITIONS = 3  # The JSON has them all.
+_COLUMNS = ("Tokens\n/s", "Speed-up\n(95% range)", "Tokens\n/pass", "Accepted at\n1, 2, 3 (%)")
+
+
+def show(report: Mapping[str, Any], console: Console) -> None:
+    console.print(_literal(f"{report['settings']['model']}: {conditions(report)}"), soft_wrap=True)
+    console.print(_table(report))
+    for note in _notes(report):
+        console.print(_literal(note), soft_wrap=True)
+
+
+def _literal(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
+
+
+def _table(report: Mapping[str, Any]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False, padding=(0, 1, 0, 0))
+    table.add_column(overflow="fold")
+    for title in (*_COLUMNS, "First\nms", "Equal"):
+        table.add_column(title, justify="right", no_wrap=True)
+    categories = report["categories"] if len(report["categories"]) > 1 else {}
+    for title, group in (*categories.items(), ("All", report["overall"])):
+        table.add_row(_literal(title, "bold"))
+        for name, figures in group["methods"].items():
+            differing, count = figures["differing_prompts"], group["prompts"]
+            shares = zip(figures["accepted"], figures["drafted"][:_POSITIONS], strict=False)
+            table.add_row(
+                _literal(f" {name}"),
+                f"{figures['tokens_per_second']:.1f}",
+                _ratio(figures["speed_up"]) if figures["speed_up"] else "",
+                f"{figures['tokens_per_pass']:.2f}",
+                " ".join(f"{100 * hits / tries:.0f}" for hits, tries in shares if tries),
+                f"{1000 * figures['first_token_seconds']:.0f}",
+                "" if differing is None else f"{count - len(differing)}/{count}",
+            )
+    return table
+
+
+def _ratio(ratio: Mapping[str, Any]) -> str:
+    spread = " ({:.2f}-{:.2f})".format(*ratio["interval"]) if ratio["interval"] else ""
+    return f"{ratio['ratio']:.2f}{spread}"
+
+
+def _notes(report: Mapping[str, Any]) -> Iterator[str]:
+    overall = report["overall"]
+    for name, figures in overall["methods"].items():
+        if figures["seconds"]:
+            yield from _our_notes(name, figures, report["categories"])
+    for ratio in overall["against_peers"]:
+        best = f", the best of {len(ratio['among'])} settings" if len(ratio["among"]) > 1 else ""
+        yield f"{ratio['method']} is {_ratio(ratio)} times as fast as {ratio['peer']}{best}."
+    if names := report["settings"]["conventions"]:
+        per_pass = {name: overall["methods"][name]["tokens_per_pass"] for name in names}
+        ranked = sorted(names, key=per_pass.__getitem__, reverse=True)
+        ranking = ", ".join(f"{name} {per_pass[name]:.3f}" for name in ranked)
+        yield f"Conventions by tokens per pass, best first: {ranking}."
+    for name, figures in overall["methods"].items():
+        if numbers := figures["differing_prompts"]:
+            advice = "" if report["settings"]["dtype"] == "float32" else " Try --dtype float32."
+            yield (
+                f"{name} differs from plain on prompts {', '.join(map(str, numbers))}: rounding "
+                f"can decide a near tie.{advice}"
+            )
+    for name, reason in report["skipped"].items():
+        yield f"{name} can't run: {reason}"
+    if not report["complete"]:
+        planned = report["settings"]["sample"]
+        yield f"Stopped early, after {overall['prompts']} of {planned} prompts."
+
+
+def _our_notes(
+    name: str, figures: Mapping[str, Any], categories: Mapping[str, Any]
+) -> Iterator[str]:
+    if speed_up := figures["speed_up"]:
+        ratios = {c: group["methods"][name]["speed_up"]["ratio"] for c, group in categories.items()}
+        slower = [category for category, ratio in ratios.items() if ratio < 1]
+        caveat = f" It is slower in: {', '.join(slower)}." if slower and len(ratios) > 1 else ""
+        yield f"{name} is {_ratio(speed_up)} times as fast as plain.{caveat}"
+    accepted, drafted = figures["accepted_by_source"], figures["drafted_by_source"]
+    if sources := [f"{s} {accepted[s]} of {count}" for s, count in drafted.items() if count]:
+        yield f"{name}, drafts accepted: {', '.join(sources)}."
+    if total := sum(figures["seconds"].values()):
+        shares = ", ".join(f"{phase} {s / total:.0%}" for phase, s in figures["seconds"].items())
+        yield f"{name}, time: {shares}."

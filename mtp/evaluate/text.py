@@ -1,0 +1,34 @@
+"""Text for people, from models and files that must not be able to steer a terminal."""
+
+from collections.abc import Mapping
+from typing import Any
+
+_CONTROL_CODES = {
+    code: "\N{REPLACEMENT CHARACTER}"
+    for code in (*range(32), *range(127, 160))
+    if chr(code) not in "\t\n"
+}
+
+
+def printable(text: str) -> str:
+    return text.translate(_CONTROL_CODES)
+
+
+def conditions(report: Mapping[str, Any]) -> str:
+    """Say in one line what a report measured, and on what."""
+    settings, machine = report["settings"], report["environment"]
+    sampling = f"temperature {settings['temperature'] or 1}" if settings["do_sample"] else "greedy"
+    parts = [
+        _counted(report["overall"]["prompts"], "prompt"),
+        f"up to {_counted(settings['max_new_tokens'], 'new token')}",
+        sampling,
+        *([f"batch {settings['batch_size']}"] if settings["batch_size"] > 1 else []),
+        "4-bit" if settings["load_in_4bit"] else settings["dtype"],
+        machine["hardware"] if machine["device"].startswith(("cpu", "cuda")) else machine["device"],
+        *([_counted(machine["threads"], "thread")] if machine["device"] == "cpu" else []),
+    ]
+    return ", ".join(parts)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
