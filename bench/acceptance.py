@@ -3,15 +3,17 @@
 Greedy text doesn't depend on the drafts, so each text is written once and then replayed.
 """
 
+import argparse
 from collections import Counter, defaultdict
 
 import torch
 from rich.progress import track
 
 import mtp
-from bench import prompts
 from mtp.cli.base_model import load_base
+from mtp.cli.options import add_base_options, add_head_options, add_prompt_options
 from mtp.decode.base_model import BaseRunner
+from mtp.evaluate.prompts import encoded_sample
 from mtp_kernels.cpu_linear import LinearTuner
 
 DRAFTS = 3
@@ -30,11 +32,11 @@ def count_passes(head, text, hidden, prompt_length):
     return passes
 
 
-def variants(base, source):
+def variants(base, source, backend):
     heads = {}
     for vocabulary in ("whole", "draft"):
         for precision in ("float", "int8"):
-            head = heads[f"{vocabulary}, {precision}"] = mtp.load_head(base, source)
+            head = heads[f"{vocabulary}, {precision}"] = mtp.load_head(base, source, backend)
             head.set_draft_int8(precision == "int8")
             if vocabulary == "whole":
                 head.set_draft_vocab(None)
@@ -42,11 +44,17 @@ def variants(base, source):
 
 
 def main():
-    arguments = prompts.parser(__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    for add_options in (add_base_options, add_head_options, add_prompt_options):
+        add_options(parser)
+    arguments = parser.parse_args()
     base, tokenizer = load_base(arguments)
-    head, heads = mtp.load_head(base, arguments.head), variants(base, arguments.head)
+    source = arguments.head, arguments.backend
+    head, heads = mtp.load_head(base, *source), variants(base, *source)
     totals, tuner = defaultdict(Counter), LinearTuner()
-    for task, ids in track(prompts.sample(arguments, tokenizer, base.device), "Decoding"):
+    sample = encoded_sample(arguments.prompts, arguments.sample, tokenizer, arguments.raw)
+    for task, prompt in track(sample, "Decoding"):
+        ids = torch.tensor([prompt], device=base.device)
         options = {"max_new_tokens": arguments.max_new_tokens, "do_sample": False}
         options["attention_mask"] = torch.ones_like(ids)
         out = mtp.generate(base, head, ids, DRAFTS, lookup=False, **options)

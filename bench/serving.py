@@ -20,6 +20,7 @@ from mtp.checkpoint.settings import declared_layers
 from mtp.cli.main import main as mtp_command
 from mtp.cli.options import at_least
 from mtp.errors import CheckpointError
+from mtp.evaluate.prompts import encode, read_prompts
 from mtp.vllm_plugin import speculative_config
 
 METHODS = ("ngram", "built-in", "ours")
@@ -82,7 +83,7 @@ def parse_arguments(argv):
     add("--requests", type=at_least(1), default=16, help="at least this many at each concurrency")
     add("--max-new-tokens", type=at_least(1), default=128)
     add("--num-draft-tokens", type=at_least(1), default=3)
-    add("--prompts", type=Path, help='JSONL with "turns", as Spec-Bench (default: 64 built in)')
+    add("--prompts", type=Path, help="text, CSV or JSON lines (default: 64 built in)")
     add("--max-prompt-tokens", type=at_least(1), default=512, help="leave out longer prompts")
     add("--engine-args", type=json.loads, default={}, help="JSON: more arguments for vllm.LLM")
     add("--json", type=Path, help="write the figures to this file too")
@@ -112,17 +113,12 @@ def speculative_configs(arguments, scratch):
 
 def encoded_prompts(arguments, tokenizer):
     if arguments.prompts:
-        lines = filter(str.strip, arguments.prompts.read_text(encoding="utf-8").split("\n"))
-        texts = [json.loads(line)["turns"][0] for line in lines]
+        chats = [prompt.messages for prompt in read_prompts(arguments.prompts)]
     else:
         texts = [task.format(topic) for task in TASKS for topic in TOPICS]
         texts = [texts[index * 9 % len(texts)] for index in range(len(texts))]
-    if tokenizer.chat_template:
-        options = {"add_generation_prompt": True, "return_dict": False, "tokenize": True}
-        turns = ([{"role": "user", "content": text}] for text in texts)
-        encoded = [tokenizer.apply_chat_template(turn, **options) for turn in turns]
-    else:
-        encoded = [tokenizer.encode(text) for text in texts]
+        chats = [[{"role": "user", "content": text}] for text in texts]
+    encoded = [encode(tokenizer, chat) for chat in chats]
     short = [ids for ids in encoded if len(ids) <= arguments.max_prompt_tokens]
     if not short:
         raise SystemExit("no prompt is short enough; raise --max-prompt-tokens")
