@@ -86,7 +86,7 @@ def _grouped_attention(
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     group = heads // key.shape[1]
     if attention_mask is not None:
-        attention_mask = attention_mask.repeat(1, 1, group, 1)
+        attention_mask = torch.cat([attention_mask] * group, dim=2)
     folded = query.reshape(batch, -1, group * count, size)
     out = F.scaled_dot_product_attention(
         folded, key, value, attention_mask, scale=options.get("scaling")

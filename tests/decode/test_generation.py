@@ -227,6 +227,15 @@ def test_a_used_head_is_freed_without_the_collector():
     assert alive() is None
 
 
+def test_in_half_precision_every_token_is_the_best_or_nearly_ties(pair):
+    base, head = (module.bfloat16() for module in pair)
+    out = mtp.generate(base, head, PROMPT, 3, max_new_tokens=40)
+    logits = base(out.sequences).logits[0, 8:-1].float()
+    chosen = logits.gather(1, out.sequences[:, 9:].T)[:, 0]
+    assert (logits.amax(1) - chosen).max() <= 2 * torch.finfo(torch.bfloat16).eps * logits.max()
+    assert sum(out.stats.accepted) > 0
+
+
 def test_runs_under_autocast(pair):
     with torch.autocast("cpu", dtype=torch.bfloat16):
         assert_same_as_plain(*pair, max_new_tokens=6)
