@@ -91,6 +91,7 @@ class Fitting:
             if self._is_time_to_save():
                 self._save()
             seconds.append(time.monotonic() - started)
+        progress.update(task, total=trainer.steps_done)
         if self._losses:
             self._check()
         if seconds:

@@ -60,7 +60,7 @@ def plot_curve(curve: Sequence[Point], path: Path) -> None:
     for draft, shares in enumerate(zip(*(p.acceptance for p in curve), strict=True), 1):
         right.plot(steps, [100 * share for share in shares], ".-", label=f"draft {draft}")
     right.set(title="Held-out drafts right, % (estimate)", xlabel="step", ylim=(0, 100))
-    right.legend(loc="upper left")
+    right.legend()
     with durably(path) as partial:
         figure.savefig(partial, format="png", dpi=100)
 

@@ -34,7 +34,7 @@ from mtp.train.writing import CorpusWriter
 
 DRAFT_VOCAB_SIZE = 16384
 CORPUS_SHARE = 0.45  # of the time that is left once the base has loaded
-_EXIT_SECONDS = 2.0  # for Python to unload torch
+_EXIT_SECONDS = 5.0  # for Python to unload torch, on a busy machine too
 _ALONE = Team()
 
 

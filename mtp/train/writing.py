@@ -50,7 +50,7 @@ class CorpusWriter:
         self._voice.advance = lambda tokens: progress.advance(task, tokens * team.size)
         stems = (path.stem for path in self._folder.glob("*.safetensors"))
         last = max(only or [int(stem) for stem in stems if stem.isdecimal()], default=-1)
-        done, planned, has_time = [], 0, True
+        done, planned, written, has_time = [], 0, 0, True
         for index, job in enumerate(self._jobs()):
             has_time = has_time and time.monotonic() < deadline
             if index > last and (only or not has_time):
@@ -59,14 +59,16 @@ class CorpusWriter:
             if index % team.size != team.rank or (only and index not in only):
                 continue
             path = self._path(index)
-            if path.exists() and Shard(path).source == job.source:
-                done.append(index)
-            elif has_time := has_time and self._write(job, path, planned, deadline):
-                done.append(index)
+            if not path.exists() or Shard(path).source != job.source:
+                if not (has_time := has_time and self._write(job, path, planned, deadline)):
+                    continue
                 if not progress.disable and not progress.console.is_terminal:
                     progress.console.print(f"Wrote shard {index}", highlight=False)
-            progress.update(task, completed=planned)
-        progress.update(task, total=planned, completed=planned)
+            done.append(index)
+            written += sum(Shard(path).lengths())
+            progress.update(task, completed=written * team.size)
+        written = sum(team.gather(written))
+        progress.update(task, total=written, completed=written)
         return sorted(index for share in team.gather(done) for index in share)
 
     def open(self, numbers: list[int]) -> list[Shard]:

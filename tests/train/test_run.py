@@ -179,7 +179,7 @@ def test_minutes_bound_the_corpus_and_the_training(tmp_path, monkeypatch, clock)
     monkeypatch.setattr(Muon, "step", slow_step)
     started = clock.now
     record = train_tiny(tmp_path, base, tokens=None, epochs=1000, deadline=started + seconds)
-    assert 0.8 * seconds < clock.now - started <= seconds
+    assert 0.7 * seconds < clock.now - started <= seconds
     assert 0.3 * seconds < starts[0] - started < 0.5 * seconds
     assert rates[-1] < 0.1 < 0.7 < max(rates)
     # Whole rows are worth more than many beginnings.
