@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Run the GPU tests, the benchmarks and a tile sweep on random weights, in under 10 minutes.
+# Run the GPU tests, the benchmarks, a tile sweep and training steps at a 7B shape, on random
+# weights, in under 10 minutes.
 #
 #     bench/gpu.sh [--rehearse] [FOLDER]
 #
@@ -23,11 +24,13 @@ if $rehearse; then
     headline=(--hidden 32 --rows 1 --operations concat step)
     sweep=(--hidden 32 --rows 1 2 --operations qkv attention)
     rest=(--hidden 32 --rows 3 --methods ours eager fused-norm)
+    training=(--shape tiny --steps 2)
 elif "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
     tests=(tests/decode tests/kernels -k "gpu or triton")
     headline=(--shapes ernie-21b --rows 1 --operations step concat)
     sweep=(--shapes ernie-21b --rows 1 16)
     rest=(--shapes ernie-21b smollm2-135m ernie-300b)
+    training=(--shape 7b --steps 5)
 else
     echo "$0: $python finds no GPU; set PYTHON to one whose torch does, or pass --rehearse" >&2
     exit 2
@@ -38,27 +41,29 @@ if ! $rehearse && "$python" -c 'import xdist' 2>/dev/null; then
 fi
 
 mkdir -p "$out"
+pytest=(pytest -q -p no:cacheprovider)
 failed=0
-# step NAME SECONDS PYTEST_ARGUMENTS...: a failure is noted, and the later steps still run.
+# step NAME SECONDS MODULE ARGUMENTS...: a failure is noted, and the later steps still run.
 step() {
     local name=$1 seconds=$2
     shift 2
     echo "== $name"
     $rehearse && seconds=1200
-    timeout --signal INT --kill-after 5 "$seconds" "$python" -m pytest -q -p no:cacheprovider "$@" \
-        2>&1 | tee "$out/$name.log" || { echo "== $name failed"; failed=1; }
+    timeout --signal INT --kill-after 5 "$seconds" "$python" -m "$@" 2>&1 |
+        tee "$out/$name.log" || { echo "== $name failed"; failed=1; }
 }
 # A benchmark's budget ends early enough for its last case and its report.
 benchmark() {
     local name=$1 seconds=$2
     shift 2
     $rehearse || set -- --budget $((seconds - 35)) "$@"
-    step "$name" "$seconds" bench --benchmark-quiet --out="$out/$name" "$@"
+    step "$name" "$seconds" "${pytest[@]}" bench --benchmark-quiet --out="$out/$name" "$@"
 }
 
-step tests 190 "${tests[@]}"
+step tests 190 "${pytest[@]}" "${tests[@]}"
 benchmark headline 110 "${headline[@]}"
-benchmark sweep 110 --sweep "${sweep[@]}"
-benchmark all 160 "${rest[@]}"
+step training 50 bench.training steps "${training[@]}"
+benchmark sweep 100 --sweep "${sweep[@]}"
+benchmark all 120 "${rest[@]}"
 echo "Results are in $out"
 exit $failed

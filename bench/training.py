@@ -1,0 +1,163 @@
+"""What `mtp train` costs.
+
+python -m bench.training speed MODEL     corpus and training tokens per second
+python -m bench.training steps           training steps at a 7B shape, on random weights
+python -m bench.training memory          peak memory as the corpus grows tenfold (Linux)
+"""
+
+import argparse
+import json
+import math
+import multiprocessing
+import random
+import statistics
+import tempfile
+import time
+from itertools import islice
+from pathlib import Path
+
+import torch
+from rich.progress import Progress
+from transformers import Qwen2Config
+
+from bench import hardware
+from bench.loading import resident
+from mtp.cli.base_model import load_base
+from mtp.cli.options import add_base_options, at_least
+from mtp.head.module import Head
+from mtp.train.author import Author
+from mtp.train.corpus import STATE_DTYPE, Shard, Text, write_shard
+from mtp.train.dialogue import Dialogues
+from mtp.train.hardware import free_bytes
+from mtp.train.held_out import quick_acceptance
+from mtp.train.jobs import SHARD_SHAPES, plan_shards, scripted_jobs
+from mtp.train.pieces import Pieces
+from mtp.train.report import Invocation
+from mtp.train.run import train
+from mtp.train.settings import Settings
+from mtp.train.start import head_config, new_head
+from mtp.train.team import Team
+from mtp.train.trainer import Trainer
+from tests import tiny
+
+SHAPES = {
+    "7b": {  # Qwen2.5-7B's
+        "vocab_size": 152064,
+        "hidden_size": 3584,
+        "intermediate_size": 18944,
+        "num_attention_heads": 28,
+        "num_key_value_heads": 4,
+    },
+    "tiny": tiny.SHAPE,
+}
+MAX_GROWTH = 1.1
+
+
+def timed(function, device):
+    started = time.perf_counter()
+    result = function()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter() - started, result
+
+
+def time_steps(head, batches, steps):
+    device = head.output.device
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, str(index)) for index in range(len(batches))]
+        for path, texts in zip(paths, batches, strict=True):
+            write_shard(path, texts, with_states=True)
+        pieces = Pieces([Shard(path) for path in paths], 0, device)
+        trainer = Trainer(head, pieces, 1000, 0, Team(), is_repair=False)
+        starting, _ = timed(trainer.start, device)
+        trainer.step(trainer.steps_left)  # It allocates the optimiser's state.
+        before = trainer.tokens_done
+        seconds = [timed(lambda: trainer.step(trainer.steps_left), device)[0] for _ in range(steps)]
+        held_out = pieces.held_out()
+        check, _ = timed(lambda: quick_acceptance(head, held_out, trainer.frequent), device)
+    rate = (trainer.tokens_done - before) / sum(seconds)
+    parameters = sum(parameter.numel() for parameter in head.parameters())
+    print(f"Training {parameters:,} parameters in {trainer.dtype}: {rate:,.0f} tokens/s")
+    print(f"Seconds: a step {statistics.median(seconds):.3f}, the start {starting:.2f}, ", end="")
+    print(f"a held-out check {check:.2f}")
+    if device.type == "cuda":
+        print(f"Peak memory: {torch.cuda.max_memory_allocated(device) / 1e9:.1f} GB")
+
+
+def speed(arguments):
+    base, tokenizer = load_base(arguments)
+    print(hardware.describe(base.device))
+    head, author = new_head(base), Author(base, free_bytes(base.device, 1))
+    plan = islice(plan_shards(None, head.config.max_position_embeddings), arguments.shards)
+    batches = []
+    for job in scripted_jobs(author, Dialogues(tokenizer, author.end_ids), plan, 0):
+        seconds, texts = timed(lambda job=job: job.write(math.inf), base.device)
+        shape = f"{len(texts)} rows of {len(texts[0].tokens)}"
+        print(f"Corpus, {shape}: {job.tokens / seconds:,.0f} tokens/s", flush=True)
+        batches.append(texts)
+    tokens = torch.tensor([text.tokens for text in batches[0][:8]])
+    seconds, _ = timed(lambda: author.prefill(tokens), base.device)
+    print(f"States of given text: {tokens.numel() / seconds:,.0f} tokens/s")
+    time_steps(head, batches, arguments.steps)
+
+
+def steps(arguments):
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    print(hardware.describe(device))
+    base = Qwen2Config(**SHAPES[arguments.shape])
+    vocab, hidden = base.vocab_size, base.hidden_size
+    torch.manual_seed(0)
+    embeddings, output = (torch.randn(vocab, hidden, device=device) * 0.02 for _ in range(2))
+
+    def text(length):
+        states = torch.randn(length, hidden, dtype=STATE_DTYPE)
+        return Text(torch.randint(vocab, [length]).tolist(), [True] * length, states)
+
+    batches = [[text(length) for _ in range(12)] for _, length in SHARD_SHAPES]
+    time_steps(Head(head_config(base, vocab, hidden), embeddings, output), batches, arguments.steps)
+
+
+def peak_of_a_run(tokens):
+    with tempfile.TemporaryDirectory() as folder:
+        data, rng = Path(folder, "data.jsonl"), random.Random(0)
+        with data.open("w") as file:
+            for _ in range(tokens // 200):
+                print(json.dumps({"text": rng.randbytes(100).hex()}), file=file)
+        base, settings = tiny.guessable_model()[0], Settings(None, 1, 0, (str(data),))
+        quietly = Invocation("", ""), Progress(disable=True)
+        train(base, tiny.byte_tokenizer(), Path(folder, "head"), settings, *quietly)
+        disk = sum(path.stat().st_size for path in Path(folder).rglob("*.safetensors"))
+    return resident("VmHWM"), disk
+
+
+def memory(arguments):
+    peaks = []
+    for tokens in (arguments.tokens, 10 * arguments.tokens):
+        with multiprocessing.get_context("spawn").Pool(1) as fresh:
+            peak, disk = fresh.apply(peak_of_a_run, [tokens])
+        peaks.append(peak)
+        print(f"{tokens:,} tokens, {disk / 1e6:.0f} MB on disk: peak memory {peak / 1e6:.0f} MB")
+    if peaks[1] > MAX_GROWTH * peaks[0]:
+        raise SystemExit(f"The peak grew more than {MAX_GROWTH} times.")
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    commands = parser.add_subparsers(required=True)
+    parsers = {run: commands.add_parser(run.__name__) for run in (speed, steps, memory)}
+    for run, command in parsers.items():
+        command.set_defaults(run=run)
+    add_base_options(parsers[speed])
+    parsers[speed].add_argument("--shards", type=at_least(1), default=len(SHARD_SHAPES))
+    parsers[steps].add_argument("--shape", choices=SHAPES, default="7b")
+    for run in (speed, steps):
+        parsers[run].add_argument("--steps", type=at_least(1), default=8)
+    parsers[memory].add_argument("--tokens", type=at_least(1000), default=100_000)
+    arguments = parser.parse_args()
+    arguments.run(arguments)
+
+
+if __name__ == "__main__":
+    main()
