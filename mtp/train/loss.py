@@ -5,20 +5,27 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mtp.head.module import Head
+from mtp.train.copying import copying_loss
 from mtp.train.corpus import Rows
+from mtp.train.start import ROPE_THETA
 from mtp.train.unroll import Chains, take
 
 # For each draft step, the share of a row's positions that it trains on. A later draft matters
 # only where the earlier ones were right, so most chains can be dropped.
-STEP_SHARES = (0.85, 0.4, 0.25)
+STEP_SHARES = (0.75, 0.25, 0.125)
 # A draft is right only if it is the base's choice, so the likeliest tokens get extra weight.
 TEACHER_TEMPERATURE = 0.7
 # Predicting the base's next state also teaches the tokens that are too rare to be candidates.
 STATE_WEIGHT = 2.0
+COPYING_WEIGHT = 0.3
 
 
 def distillation_loss(
-    head: Head, rows: Rows, positions: Tensor, frequent: Tensor, generator: torch.Generator
+    head: Head,
+    rows: Rows,
+    positions: Tensor,
+    frequent: Tensor,
+    generator: torch.Generator,
 ) -> Tensor:
     """Return the mean loss per draft.
 
@@ -30,8 +37,8 @@ def distillation_loss(
     def logits(states: Tensor) -> Tensor:
         return head.config.scale_logits(F.linear(states, candidates))
 
-    teacher = (logits(rows.hidden) / TEACHER_TEMPERATURE).softmax(-1)
-    best = teacher.argmax(-1)
+    # Other heads have no attention that was started to copy, and steering theirs would harm it.
+    copies = head.config.rope_parameters["rope_theta"] == ROPE_THETA
     # A channel's error counts by how much that channel moves the logits.
     importance = candidates.var(0)
     importance = importance / (importance @ rows.hidden.var(dim=(0, 1)))
@@ -47,13 +54,17 @@ def distillation_loss(
         keep = priority.topk(max(1, int(share * (length - 1 - len(STEP_SHARES))))).indices
         alive, supervised = take(alive, keep), take(supervised, keep)
         output = chains.step(keep)
-        target = chains.starts + step + 1
+        target = take(rows.hidden, chains.starts + step + 1)
+        teacher = (logits(target) / TEACHER_TEMPERATURE).softmax(-1)
         log_probs = logits(output).log_softmax(-1)
-        mismatch = -(take(teacher, target) * log_probs).sum(-1)
-        distance = (output - take(rows.hidden, target)).square() @ importance
-        total = total + ((mismatch + STATE_WEIGHT * distance) * supervised).sum()
+        distance = (output - target).square() @ importance
+        loss = STATE_WEIGHT * distance - (teacher * log_probs).sum(-1)
+        if copies:
+            found = copying_loss(chains.attention[:, :, 0], chains.precedents())
+            loss = loss + COPYING_WEIGHT * found
+        total = total + (loss * supervised).sum()
         count = count + supervised.sum()
-        right = take(right, keep) & (log_probs.argmax(-1) == take(best, target))
+        right = take(right, keep) & (log_probs.argmax(-1) == teacher.argmax(-1))
     return total / count.clamp(min=1)
 
 

@@ -1,4 +1,4 @@
-"""A head's starting point: the best linear guess of the base's next state."""
+"""A head's starting point: the best linear guess of the base's next state, and copying."""
 
 from dataclasses import replace
 
@@ -9,8 +9,10 @@ from mtp.checkpoint.base import fields_from_base, shared_matrices
 from mtp.checkpoint.settings import block_fields
 from mtp.head.config import HeadConfig
 from mtp.head.module import Head
+from mtp.train.copying import ridge, start_copying
 from mtp.train.corpus import Rows
 
+# So large that most of a key doesn't turn within a prompt, and matches by content at any distance.
 ROPE_THETA = 1e12
 _FROM_WEIGHTS = ("embedding_scale", "base_model", "base_fingerprint")
 _RIDGE = 0.02
@@ -35,7 +37,7 @@ def new_head(base: PreTrainedModel) -> Head:
 
 @torch.no_grad()
 def start_from_regression(head: Head, sample: list[Rows]) -> None:
-    """Fit the projection by ridge regression, and make the block start as the identity."""
+    """Fit the projection by ridge regression, and start the block with copying alone."""
     layer, size = head.layer_at(0), head.config.hidden_size
     embeds = torch.cat([head.embed(rows.tokens[:, 1:]).flatten(0, 1) for rows in sample])
     hidden = torch.cat([rows.hidden[:, :-1].flatten(0, 1) for rows in sample])
@@ -46,9 +48,11 @@ def start_from_regression(head: Head, sample: list[Rows]) -> None:
     layer.hidden_gain.copy_(channels.square().mean().sqrt() / channels)
     normed = [torch.rms_norm(x, [size], eps=head.config.rms_norm_eps) for x in (embeds, hidden)]
     inputs = torch.cat([normed[0], normed[1] * layer.hidden_gain], dim=1)
-    gram = inputs.T @ inputs
-    gram.diagonal().add_(_RIDGE * len(inputs))
-    layer.projection.copy_(torch.linalg.solve(gram, inputs.T @ (following / channels)).T)
+    layer.projection.copy_(ridge(inputs, following / channels, _RIDGE))
     head.final_gain.copy_(channels * (inputs @ layer.projection.T).square().mean().sqrt())
     layer.attention_out.zero_()
     layer.down.zero_()
+
+    before = torch.cat([rows.tokens[:, :-1].flatten() for rows in sample])
+    earlier = torch.rms_norm(head.embed(before), [size], eps=head.config.rms_norm_eps)
+    start_copying(layer, inputs, normed[0], earlier, head.output[before.unique()] * head.final_gain)

@@ -26,6 +26,8 @@ class Chains:
         self._x, self._q, self._keys, self._values = self._enter(tokens[:, 1:], hidden[:, :-1])
         self._own: list[tuple[Tensor, Tensor]] = []
         self._output: Tensor | None = None
+        # Of the last step, on the entries: [batch, kv_heads, group, n, entries].
+        self.attention = hidden.new_empty(0)
         self.starts = torch.arange(tokens.shape[1] - 1, device=tokens.device).expand(
             len(tokens), -1
         )
@@ -49,6 +51,16 @@ class Chains:
         )
         return self._output
 
+    def precedents(self) -> Tensor:
+        """Mark the visible entries [batch, n, entries] at which the last step's two tokens stood.
+
+        Those are the token that it took and the one that it should draft.
+        """
+        tokens, taken = self._tokens, self.starts + len(self._own) + 1
+        visible = torch.arange(tokens.shape[1] - 1, device=tokens.device) <= self.starts[..., None]
+        first = tokens[:, None, :-1] == take(tokens, taken)[..., None]
+        return visible & first & (tokens[:, None, 1:] == take(tokens, taken + 1)[..., None])
+
     def _enter(self, tokens: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         layer = self._head.layer_at(0)
         x = layer.project(self._head.embed(tokens), hidden, self._positions, "torch")
@@ -58,10 +70,12 @@ class Chains:
         _, kv_heads, length, size = self._keys.shape
         q = q.unflatten(1, (kv_heads, -1)) * size**-0.5  # [batch, kv_heads, group, n, head_dim]
         later = torch.arange(length, device=q.device) > self.starts[:, None, None, :, None]
-        scores = torch.einsum("bkgnd,bktd->bkgnt", q, self._keys).masked_fill(later, -torch.inf)
+        scores = torch.einsum("bkgnd,bktd->bkgnt", q, self._keys)
+        scores = scores + torch.where(later, -torch.inf, 0.0)  # Adding has a free backward pass.
         own = [(q * key[:, :, None]).sum(-1, keepdim=True) for key, _ in self._own]
-        weights = torch.cat([scores, *own], dim=-1).softmax(-1)
-        attended = torch.einsum("bkgnt,bktd->bkgnd", weights[..., :length], self._values)
+        weights = (torch.cat([scores, *own], dim=-1) if own else scores).softmax(-1)
+        self.attention = weights[..., :length]
+        attended = torch.einsum("bkgnt,bktd->bkgnd", self.attention, self._values)
         for index, (_, value) in enumerate(self._own, start=length):
             attended = attended + weights[..., index, None] * value[:, :, None]
         return attended.flatten(1, 2)
