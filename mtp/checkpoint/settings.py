@@ -60,10 +60,16 @@ def folder_config(checkpoint: Checkpoint) -> HeadConfig | None:
 
 
 def block_fields(config: Any, vocab_size: int, hidden_size: int) -> dict[str, Any]:
-    """Return the `HeadConfig` fields that follow from a transformers config."""
+    """Return the `HeadConfig` fields that follow from a transformers config.
+
+    Where the layers differ in shape, the first one's counts.
+    """
+    if getattr(config, "is_heterogeneous", False):
+        config = config.per_layer_config[0]
 
     def setting(name: str, default: Any) -> Any:
-        return getattr(config, name, None) or default
+        value = getattr(config, name, None) or default
+        return value[0] if isinstance(value, list | tuple) else value
 
     heads = setting("num_attention_heads", 1)
     return {

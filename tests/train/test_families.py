@@ -36,6 +36,19 @@ def test_the_head_has_the_bases_logits_and_saves_passes(tmp_path, family):
     assert tokens_per_pass(base, tmp_path) > 1.2
 
 
+@pytest.mark.parametrize("model_type", ["gemma3n_text", "gemma4_text"])
+def test_layers_that_differ_in_shape(tmp_path, model_type):
+    kinds = ["sliding_attention", "full_attention"]
+    sizes = {"vocab_size_per_layer_input": tiny.VOCAB, "hidden_size_per_layer_input": 8}
+    base = short_model(model_type, layer_types=kinds, num_kv_shared_layers=0, **sizes)
+    train_tiny(tmp_path, base, epochs=1)
+    prompt = tiny.random_ids(1, 5)
+    head, text = mtp.load_head(base, tmp_path), stored_texts(tmp_path)[0]
+    assert_close(head.logits(text.hidden), base(text.tokens[None]).logits[0], atol=0.01, rtol=0.01)
+    out = mtp.generate(base, head, prompt, 3, False, max_new_tokens=20)
+    assert torch.equal(out.sequences, base.generate(prompt, max_new_tokens=20))
+
+
 def test_a_bias_in_the_output_layer_is_left_out_of_the_drafts(tmp_path):
     base = short_model("phi")
     base.lm_head.bias.data.normal_(std=0.05)
