@@ -122,9 +122,10 @@ def _check_base(layout: Layout, embeddings: Tensor, output: Tensor) -> None:
             f"size {config.hidden_size}, but this base has {vocab_size} and {hidden_size}; {remedy}"
         )
     if kinship in ("tuned", "other"):
+        differ = "differ" if kinship == "tuned" else "differ entirely"
         warnings.warn(
-            f"{where} was made for a base whose weights differ from this one's. The text will be "
-            "the same, but a head trained for this base with `mtp train` may be faster.",
+            f"{where} was made for a base whose weights {differ} from this one's. The text will "
+            "be the same, but a head trained for this base with `mtp train` may be faster.",
             stacklevel=3,
         )
 

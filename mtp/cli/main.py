@@ -40,8 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print("mtp: error: the device is out of memory; try --load-in-4bit", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        print("\nmtp: interrupted", file=sys.stderr)
+    except KeyboardInterrupt as interrupt:
+        print("\nmtp: interrupted", *interrupt.args, sep="; ", file=sys.stderr)
         return 130
     return 0
 

@@ -4,6 +4,7 @@ import argparse
 import math
 import shlex
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -78,10 +79,17 @@ def _amount(text: str) -> float:
 
 def run(arguments: argparse.Namespace) -> None:
     settings = _settings(arguments)  # First, so that the clock also counts importing torch.
+
+    from mtp.train.data import read_data
+
+    next(read_data(settings.data), None)  # A mistake shows before the base has loaded.
     if arguments.dry_run:
         _print_estimate(arguments, settings)
-    else:
+        return
+    try:
         _train(arguments, settings)
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt("the same command resumes the run") from None
 
 
 def _settings(arguments: argparse.Namespace) -> "Settings":
@@ -108,16 +116,18 @@ def _train(arguments: argparse.Namespace, settings: "Settings") -> None:
     from rich.progress import MofNCompleteColumn, Progress
 
     from mtp.cli.base_model import load_base
-    from mtp.train.data import read_data
     from mtp.train.folder import RunFolder
     from mtp.train.report import percentages
     from mtp.train.run import train
     from mtp.train.team import joined, own_device
 
-    next(read_data(settings.data), None)  # A mistake shows before the base has loaded.
+    out = arguments.out.expanduser()
+    # The defaults depend on --minutes, which may come or go when a run resumes.
+    begun = RunFolder(out).amounts_in_training()
+    settings = replace(settings, **{n: v for n, v in begun.items() if vars(arguments)[n] is None})
     on_own_device = vars(arguments) | {"device": own_device(arguments.device)}
     base, tokenizer = load_base(argparse.Namespace(**on_own_device))
-    out, invocation = arguments.out.expanduser(), _invocation(arguments, settings)
+    invocation = _invocation(arguments, settings)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with joined(base.device) as team:
         console = Console(stderr=True, quiet=not team.leads)

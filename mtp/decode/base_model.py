@@ -83,6 +83,17 @@ def can_roll_back(cache: Cache) -> bool:
     return type(cache) is DynamicCache and kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
 
 
+def attention_windows(base: PreTrainedModel) -> list[int]:
+    """Return how far back each layer looks, or refuse a base that can't be rolled back."""
+    stock = DynamicCache(config=base.config)
+    if getattr(base, "_is_stateful", False) or not can_roll_back(stock):
+        raise ValueError(
+            f"{type(base).__name__} keeps a state that can't be rolled back when a draft is "
+            "rejected; use a base with full or sliding-window attention only"
+        )
+    return [getattr(layer, "sliding_window", _UNLIMITED) for layer in stock.layers]
+
+
 class BaseRunner:
     """One run of a base model over a growing text."""
 
@@ -91,13 +102,7 @@ class BaseRunner:
         self._model = cpu_view(base, tuner)
         # Offloaded weights are on the meta device, and accelerate moves the inputs itself.
         self._device = torch.device("cpu") if base.device.type == "meta" else base.device
-        stock = DynamicCache(config=base.config)
-        if getattr(base, "_is_stateful", False) or not can_roll_back(stock):
-            raise ValueError(
-                f"{type(base).__name__} keeps a state that can't be rolled back when a draft is "
-                "rejected; use a base with full or sliding-window attention only"
-            )
-        self.windows: list[int] = [getattr(x, "sliding_window", _UNLIMITED) for x in stock.layers]
+        self.windows = attention_windows(base)
         self.capacity, self.cache = capacity, self.new_cache(capacity)
         config = base.config.get_text_config()
         self.context_length: int = getattr(config, "max_position_embeddings", _UNLIMITED)

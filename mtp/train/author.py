@@ -95,6 +95,11 @@ class Author:
             raise FloatingPointError(_NOT_FINITE.format("states"))
         return states.to(STATE_DTYPE)
 
+    def signature(self) -> list[float]:
+        """Sample the states of a fixed text, which any fine-tune changes."""
+        states = self.prefill(torch.arange(3, 11)[None]).float()
+        return [float(f"{value:.4g}") for value in states[0, :, :16].flatten().tolist()]
+
     def _batch_size(self, wanted: int, length: int, deadline: float) -> int:
         if not wanted or time.monotonic() >= deadline:
             return 0

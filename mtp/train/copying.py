@@ -44,7 +44,7 @@ def start_copying(
     keys, queries = inputs_centred @ to_key, embeds @ to_query
 
     # The keys' code takes the place of the directions that move the logits least.
-    directions = torch.linalg.eigh(readout.T.cov()).eigenvectors
+    directions = torch.linalg.eigh(readout.T.cov(correction=0)).eigenvectors
     quiet, scale = directions[:, :code_size], _rms(inputs @ layer.projection.T)
     code = _CODE_SCALE * scale * ridge(inputs, keys, _RIDGE)
     layer.projection.add_(quiet @ (code - quiet.T @ layer.projection))
@@ -90,9 +90,11 @@ def _correlated_directions(first: Tensor, second: Tensor, count: int) -> tuple[T
 
 
 def _whitening(sample: Tensor) -> Tensor:
-    variances, directions = torch.linalg.eigh(sample.T @ sample / len(sample))
-    floor = (_WHITENING_FLOOR * variances.mean()).clamp(min=1e-12)
-    whitening: Tensor = directions * (variances.clamp(min=0) + floor).rsqrt()
+    covariance = sample.T @ sample / len(sample)
+    # The sample is normed, and so the least floor matters only if it doesn't vary at all.
+    covariance.diagonal().add_((_WHITENING_FLOOR * covariance.diagonal().mean()).clamp(min=1e-6))
+    variances, directions = torch.linalg.eigh(covariance)
+    whitening: Tensor = directions * variances.rsqrt()
     return whitening
 
 

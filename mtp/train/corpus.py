@@ -45,13 +45,20 @@ class Rows:
     written: Tensor  # [rows, length]: true at the tokens to learn
 
 
-def write_shard(path: Path, texts: list[Text], with_states: bool, source: str = "") -> None:
-    """Store the texts end to end. `source` identifies the records that they were made from."""
+def write_shard(
+    path: Path, texts: list[Text], with_states: bool, source: str = "", fulfils: int = 0
+) -> None:
+    """Store the texts end to end.
+
+    `source` identifies the records that they were made from. `fulfils` is the number of tokens
+    that were planned, if no deadline cut the work short: an answer may end early.
+    """
     texts = sorted(texts, key=lambda text: len(text.tokens))  # Neighbours need little padding.
     tensors = {
         "lengths": torch.tensor([len(text.tokens) for text in texts], dtype=torch.int32),
         "tokens": torch.tensor([*chain(*(text.tokens for text in texts))], dtype=torch.int32),
         "written": torch.tensor([*chain(*(text.written for text in texts))], dtype=torch.bool),
+        "fulfils": torch.tensor(fulfils),
     }
     if with_states:
         tensors["hidden"] = torch.cat([text.hidden for text in texts if text.hidden is not None])
@@ -71,6 +78,7 @@ class Shard:
         with self._open() as file:
             names = file.keys()
             self.source: str = (file.metadata() or {}).get("source", "")
+            self._fulfils = int(file.get_tensor("fulfils")) if "fulfils" in names else 0
         self._is_flat, self.has_states = "lengths" in names, "hidden" in names
 
     def lengths(self) -> list[int]:
@@ -79,6 +87,10 @@ class Shard:
                 return list(file.get_tensor("lengths").tolist())
             count, length = file.get_slice("tokens").get_shape()
         return [int(length)] * int(count)
+
+    def planned_tokens(self) -> int:
+        """Return how many of a plan's tokens this shard accounts for."""
+        return self._fulfils or sum(self.lengths())
 
     def written_tokens(self) -> Tensor:
         with self._open() as file:

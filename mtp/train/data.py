@@ -3,17 +3,16 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.util import find_spec
-from itertools import chain, islice, zip_longest
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
 from mtp.evaluate.files import is_plain_text
-from mtp.evaluate.records import Record, read_records, record_from
+from mtp.evaluate.records import Record, read_records, read_texts, record_from
 
 _TABLE_SUFFIXES = (".arrow", ".parquet")
 _FILE_SUFFIXES = (*_TABLE_SUFFIXES, ".csv", ".gz", ".json", ".jsonl", ".ndjson", ".tsv", ".txt")
 _NAME = re.compile(r"(?P<name>.+?)(?::(?P<subset>[^:@/\\]+))?(?:@(?P<split>\w+))?", re.DOTALL)
-_LINES_PER_TEXT = 1000
 
 
 def address(source: str) -> str:
@@ -42,8 +41,7 @@ def _read(source: str) -> Iterator[Record]:
     if not name or (looks_local and not path.exists()):
         raise FileNotFoundError(f"--data {source} does not exist; check its spelling")
     if path.is_file() and path.suffix.lower() not in _TABLE_SUFFIXES:
-        records = read_records(path)
-        return _joined(records) if is_plain_text(path) else records
+        return _running_text(path) if is_plain_text(path) else read_records(path)
     if find_spec("datasets") is None:
         raise ValueError(
             f"--data {source} is no text, CSV or JSON file, and a data set needs the datasets "
@@ -53,10 +51,10 @@ def _read(source: str) -> Iterator[Record]:
     return (record_from(row, f"{source}, row {number}") for number, row in enumerate(rows, 1))
 
 
-def _joined(lines: Iterator[Record]) -> Iterator[Record]:
-    """A plain file is running text, whose lines alone would be too short to learn from."""
-    while group := [line.text or "" for line in islice(lines, _LINES_PER_TEXT)]:
-        yield Record(text="\n".join(group))
+def _running_text(path: Path) -> Iterator[Record]:
+    """A plain file's lines alone would be too short to learn from."""
+    next(read_records(path))  # It refuses JSON under this name.
+    yield from (Record(text=text) for text in read_texts(path) if text.strip())
 
 
 def _rows(source: str, name: Path | str, subset: str | None, split: str | None) -> Iterator[Any]:

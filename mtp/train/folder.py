@@ -1,6 +1,7 @@
 """A run's folder: whose it is, and what it would take to resume it."""
 
 import json
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,8 +10,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 from transformers import PreTrainedModel
 
+from mtp.checkpoint.base import fields_from_base
 from mtp.checkpoint.identity import same_fingerprint
-from mtp.head.config import HeadConfig
 from mtp.train.data import address
 from mtp.train.settings import Settings
 from mtp.train.storage import write_json
@@ -20,6 +21,8 @@ RUN_FORMAT_VERSION = 2
 _NEW_IN_FORMAT_2: dict[str, Any] = {"data": [], "init": None, "shards": None}
 _DECIDE_THE_TEXT = ("seed", "data")
 _DECIDE_THE_TRAINING = ("tokens", "epochs", "init")
+# How far the same base's states may be apart on two devices.
+_FP32_ROUNDING, _HALF_ROUNDING = 0.01, 0.1
 
 
 class RunFolder:
@@ -30,14 +33,17 @@ class RunFolder:
 
     @contextmanager
     def claimed(
-        self, base: PreTrainedModel, config: HeadConfig, settings: Settings, team: Team
+        self, base: PreTrainedModel, signature: list[float], settings: Settings, team: Team
     ) -> Iterator[None]:
-        """Keep other runs out, after making sure that no other work would be overwritten."""
+        """Keep other runs out, after making sure that no other work would be overwritten.
+
+        `signature` is a sample of the base's states.
+        """
         lock = FileLock(self.work / "lock")
         try:
             if team.leads:
                 self._lock(lock)
-                self._claim(base, config, settings)
+                self._claim(base, signature, settings)
             team.gather(None)
             if not self._identity.exists():
                 raise FileNotFoundError(
@@ -52,6 +58,11 @@ class RunFolder:
         """Return the corpus's shards once training has begun, after which it must not grow."""
         shards: list[int] | None = self._read()["shards"]
         return shards if self.state.exists() else None
+
+    def amounts_in_training(self) -> dict[str, Any]:
+        """Return the tokens and epochs of a run whose training has begun."""
+        stored = self._read() if self.state.exists() and self._identity.exists() else {}
+        return {name: stored[name] for name in ("tokens", "epochs") if name in stored}
 
     def note_shards(self, shards: list[int]) -> None:
         write_json(self._identity, self._read() | {"shards": shards})
@@ -72,12 +83,13 @@ class RunFolder:
                 f"another `mtp train` is running in {self.path}; stop it, or choose another --out"
             ) from None
 
-    def _claim(self, base: PreTrainedModel, config: HeadConfig, settings: Settings) -> None:
+    def _claim(self, base: PreTrainedModel, signature: list[float], settings: Settings) -> None:
         dtype = str(base.dtype).removeprefix("torch.")
         is_quantised = getattr(base.config, "quantization_config", None)
         wanted = {
             "format_version": RUN_FORMAT_VERSION,
-            "base_fingerprint": config.base_fingerprint,
+            "base_fingerprint": fields_from_base(base)["base_fingerprint"],
+            "base_signature": signature,
             "precision": f"quantised {dtype}" if is_quantised else dtype,
             "tokens": settings.tokens,
             "epochs": settings.epochs,
@@ -110,6 +122,10 @@ class RunFolder:
                 f"with a {stored['precision']} base, and this one is {wanted['precision']}",
                 "load it in the same way to resume, or ",
             )
+        ours = wanted["base_signature"]
+        rounding = _FP32_ROUNDING if wanted["precision"] == "float32" else _HALF_ROUNDING
+        if math.dist(stored.get("base_signature", ours), ours) > rounding * math.hypot(*ours):
+            raise refuse("for another fine-tune of this model", "to repair its head with --init, ")
         if others := flags(_DECIDE_THE_TEXT):
             raise refuse(f"with {others}", "pass the same to resume it, or ")
         if self.state.exists() and (others := flags(_DECIDE_THE_TRAINING)):

@@ -23,6 +23,7 @@ DATA_SHARD_TOKENS = 40_000
 
 @dataclass(frozen=True)
 class Job:
+    texts: int
     tokens: int  # at most
     write: Callable[[float], list[Text]]  # takes a deadline
     source: str = ""  # a digest of the user's records
@@ -50,7 +51,7 @@ def scripted_jobs(
                 "give prompts with --data, or use a template with a shorter system prompt"
             )
         rng = random.Random(f"{seed}/{index}")
-        yield Job(count * length, partial(author.follow, dialogues, count, length, rng))
+        yield Job(count, count * length, partial(author.follow, dialogues, count, length, rng))
 
 
 def data_jobs(
@@ -63,7 +64,7 @@ def data_jobs(
 
     def job(texts: list[Text], tokens: int) -> Job:
         contents = repr([(text.tokens, text.written) for text in texts]).encode()
-        return Job(tokens, partial(write, texts), hashlib.sha256(contents).hexdigest())
+        return Job(len(texts), tokens, partial(write, texts), hashlib.sha256(contents).hexdigest())
 
     texts: list[Text] = []
     tokens, left = 0, total_tokens or math.inf

@@ -41,7 +41,7 @@ def distillation_loss(
     copies = head.config.rope_parameters["rope_theta"] == ROPE_THETA
     # A channel's error counts by how much that channel moves the logits.
     importance = candidates.var(0)
-    importance = importance / (importance @ rows.hidden.var(dim=(0, 1)))
+    importance = importance / (importance @ rows.hidden.var(dim=(0, 1))).clamp(min=1e-6)
     chains = Chains(head, rows.tokens, rows.hidden, positions)
     # A chain needs a token to predict at each of its steps.
     alive = chains.starts < length - 1 - len(STEP_SHARES)

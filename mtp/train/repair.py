@@ -6,14 +6,21 @@ from dataclasses import replace
 from transformers import PreTrainedModel
 
 from mtp.checkpoint.loading import load_head
+from mtp.checkpoint.shipped import shipped_head
 from mtp.head.module import Head
+
+
+def head_source(init: str) -> str:
+    """A model for which we ship a head stands for that head."""
+    return str(shipped_head(init) or init)
 
 
 def continued_head(base: PreTrainedModel, fresh: Head, source: str) -> Head:
     """Return the head in `source`, in the precision of `fresh` and belonging to its base."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* was made for a base whose weights differ")
-        stored = load_head(base, source)
+        # That is expected of a fine-tune. An unrelated base's head still gets its warning.
+        warnings.filterwarnings("ignore", ".* was made for a base whose weights differ from")
+        stored = load_head(base, head_source(source))
     if len(stored.layers) > 1:
         warnings.warn(
             f"{source} has {len(stored.layers)} layers. The first is trained to make every draft, "

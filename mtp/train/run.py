@@ -64,7 +64,7 @@ def train(
     author = Author(base, free_bytes(base.device, team.on_this_machine))
     writer = CorpusWriter(author, tokenizer, head.config, settings, folder.corpus)
 
-    with folder.claimed(base, head.config, settings, team):
+    with folder.claimed(base, author.signature(), settings, team):
         state = read_state(folder.state)
         if state is not None:
             head = Head(_config_at_start(base, head, state), head.embeddings, head.output)
@@ -88,6 +88,12 @@ def train(
         if not team.leads:
             return None
 
+        if not trainer.steps_done:
+            warnings.warn(
+                "The time was up before the first step, so this head has its starting weights. "
+                "Run the command again with more --minutes to train it.",
+                stacklevel=1,
+            )
         head.load_state_dict(fitting.best)
         record = {
             "command": invocation.command,

@@ -22,7 +22,7 @@ REPAIR_LEARNING_RATE = 6e-4
 WEIGHT_DECAY = 0.1
 BATCH_TOKENS = 3072
 CANDIDATE_TOKENS = 4096
-START_PIECES = 48
+START_TOKENS = 36_000
 WARMUP_STEPS = 10
 DECAY_SHARE = 0.7  # The learning rate falls to zero over this last part of the run.
 LONGEST_JUMP = 2048
@@ -65,11 +65,12 @@ class Trainer:
     def start(self, deadline: float = math.inf) -> None:
         """Give a new head its first weights, from the pieces that can be read by `deadline`."""
         if self._team.leads and not self._is_repair:
-            sample = [self._pieces.training(0)]
-            while (
-                len(sample) < min(START_PIECES, len(self._pieces)) and time.monotonic() < deadline
-            ):
-                sample.append(self._pieces.training(len(sample)))
+            sample, tokens = [], 0
+            for serial in range(len(self._pieces)):
+                sample.append(self._pieces.training(serial))
+                tokens += sample[-1].tokens.numel()
+                if tokens >= START_TOKENS or time.monotonic() >= deadline:
+                    break
             start_from_regression(self.head, sample)
         self._team.copy_from_leader(self.head.parameters())
 

@@ -50,6 +50,8 @@ class CorpusWriter:
         self._voice.advance = lambda tokens: progress.advance(task, tokens * team.size)
         stems = (path.stem for path in self._folder.glob("*.safetensors"))
         last = max(only or [int(stem) for stem in stems if stem.isdecimal()], default=-1)
+        # Where only time limits the corpus, a further shard is as good as the rest of a short one.
+        completes_shards = only is None and bool(self._settings.tokens or self._settings.data)
         done, planned, written, has_time = [], 0, 0, True
         for index, job in enumerate(self._jobs()):
             has_time = has_time and time.monotonic() < deadline
@@ -59,10 +61,12 @@ class CorpusWriter:
             if index % team.size != team.rank or (only and index not in only):
                 continue
             path = self._path(index)
-            if not path.exists() or Shard(path).source != job.source:
-                if not (has_time := has_time and self._write(job, path, planned, deadline)):
+            held = _tokens_held(path, job)
+            if not held or (held < job.tokens and completes_shards):
+                has_time = has_time and self._write(job, path, planned, held, deadline)
+                if not (has_time or held):
                     continue
-                if not progress.disable and not progress.console.is_terminal:
+                if has_time and not progress.disable and not progress.console.is_terminal:
                     progress.console.print(f"Wrote shard {index}", highlight=False)
             done.append(index)
             written += sum(Shard(path).lengths())
@@ -83,18 +87,29 @@ class CorpusWriter:
         plan = plan_shards(settings.tokens, context)
         return scripted_jobs(self._voice, dialogues, plan, settings.seed)
 
-    def _write(self, job: Job, path: Path, tokens_so_far: int, deadline: float) -> bool:
-        """Write a shard, unless there is no time for any text."""
+    def _write(self, job: Job, path: Path, tokens_so_far: int, held: int, deadline: float) -> bool:
+        """Write a shard, unless there is no time for more than the `held` tokens that it has."""
         state_bytes = tokens_so_far * self._config.hidden_size * STATE_DTYPE.itemsize
         with_states = state_bytes <= self._settings.max_state_bytes
         now, settings = time.monotonic(), self._settings
         share = _WRITING_SHARE if with_states and (settings.data or settings.server) else 1.0
-        texts = [text for text in job.write(now + share * (deadline - now)) if any(text.written)]
+        until = now + share * (deadline - now)
+        drafted = job.write(until)
+        is_whole = len(drafted) == job.texts and time.monotonic() < until
+        texts = useful = [text for text in drafted if any(text.written)]
         if with_states:
-            texts = self._author.with_states(texts, deadline)
-        if texts:
-            write_shard(path, texts, with_states, job.source)
-        return bool(texts)
+            texts = self._author.with_states(useful, deadline)
+        fulfils = job.tokens if is_whole and len(texts) == len(useful) else 0
+        if not texts or (fulfils or sum(len(text.tokens) for text in texts)) <= held:
+            return False
+        write_shard(path, texts, with_states, job.source, fulfils)
+        return True
 
     def _path(self, index: int) -> Path:
         return self._folder / f"{index:05}.safetensors"
+
+
+def _tokens_held(path: Path, job: Job) -> int:
+    """Return how much of the job the shard at `path` holds already."""
+    shard = Shard(path) if path.exists() else None
+    return shard.planned_tokens() if shard and shard.source == job.source else 0

@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
+from transformers import AutoConfig
 
 from mtp.cli.main import main
 from mtp.train.team import own_device
@@ -58,6 +59,34 @@ def test_a_dry_run_foretells_the_sizes_without_weights(model, tmp_path, capsys):
     assert megabytes == pytest.approx(peak / 1e6, rel=0.1)
 
 
+def test_a_dry_run_refuses_what_a_run_would(model, tmp_path, capsys):
+    AutoConfig.for_model("mamba", hidden_size=16).save_pretrained(tmp_path / "mamba")
+    for words, cause in [
+        ([tmp_path / "mamba"], "rolled back"),
+        ([model, "--data", "typo.jsonl"], "does not exist"),
+        # The name of a model stands for the head that we ship for it.
+        ([model, "--init", tiny.REAL_MODEL], "hidden size 576"),
+    ]:
+        assert main(["train", *map(str, words), "--out", str(tmp_path / "none"), "--dry-run"]) == 1
+        assert cause in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("no_plot")
+def test_an_interrupted_run_resumes_with_a_time_limit(model, tmp_path, monkeypatch, capsys):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("mtp.cli.train.TOKENS", 2000)
+    command = ["train", str(model), "--out", str(tmp_path / "head")]
+    with monkeypatch.context() as briefly:
+        briefly.setattr("mtp.train.trainer.Trainer.step", interrupt)
+        assert main(command) == 130
+    assert "the same command resumes" in capsys.readouterr().err
+    assert main([*command, "--minutes", "600"]) == 0
+    record = json.loads((tmp_path / "head/training.json").read_text())
+    assert "--tokens 2000 --epochs 5" in record["command"]
+
+
 @pytest.mark.usefixtures("no_plot")
 def test_a_run_in_format_1_resumes(model, tmp_path):
     folder = tmp_path / "head"
@@ -67,7 +96,7 @@ def test_a_run_in_format_1_resumes(model, tmp_path):
     kept = {key: identity[key] for key in ("base_fingerprint", "precision", "tokens", "epochs")}
     (folder / "run/run.json").write_text(json.dumps(kept | {"format_version": 1, "seed": 0}))
     path = shards(folder)[0].path
-    flat = {name: tensor.clone() for name, tensor in load_file(path).items() if name != "lengths"}
+    flat = {name: load_file(path)[name].clone() for name in ("tokens", "written", "hidden")}
     save_file({name: tensor.unflatten(0, (48, 64)) for name, tensor in flat.items()}, path)
     state = torch.load(folder / "run/state.pt")
     state["head"]["layers.0.mlp_gain"].fill_(7)

@@ -11,7 +11,15 @@ from mtp.train.encoding import Encoder
 from mtp.train.loss import distillation_loss
 from mtp.train.start import new_head
 from tests import tiny
-from tests.train.runs import CPU, shards, short_model, stored_texts, train_tiny, write_lines
+from tests.train.runs import (
+    CPU,
+    shards,
+    short_model,
+    stored_texts,
+    train_tiny,
+    weights,
+    write_lines,
+)
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 
@@ -131,10 +139,16 @@ def test_a_deadline_holds_while_the_base_answers(tmp_path, clock):
 
 
 def test_sources_take_turns_and_a_plain_file_is_running_text(tmp_path):
-    (tmp_path / "a.txt").write_text("one\ntwo\n")
+    (tmp_path / "a.txt").write_text("one\n\ntwo")
     (tmp_path / "b.csv").write_text("prompt\nthree\nfour\n")
     records = read_data([str(tmp_path / "b.csv"), str(tmp_path / "a.txt")])
-    assert [r.text or r.messages[0]["content"] for r in records] == ["three", "one\ntwo", "four"]
+    assert [r.text or r.messages[0]["content"] for r in records] == ["three", "one\n\ntwo", "four"]
+
+
+def test_text_of_a_single_token_gives_a_finite_head(tmp_path):
+    data = write_lines(tmp_path / "data.jsonl", ["a" * 60] * 40)
+    train_tiny(tmp_path / "head", data=(data,), epochs=1)
+    assert all(weight.isfinite().all() for weight in weights(tmp_path / "head").values())
 
 
 def test_data_sets(tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from mtp.train import fitting, run, trainer
 from mtp.train.muon import Muon
 from mtp.train.trainer import Trainer
 from tests import tiny
-from tests.train.runs import shards, short_model, tokens_per_pass, train_tiny, weights
+from tests.train.runs import shards, short_model, tokens_per_pass, train_tiny, weights, write_lines
 
 quick = pytest.mark.usefixtures("no_plot")
 
@@ -32,6 +32,7 @@ def before_each_step(monkeypatch, action):
 def test_a_run_leaves_a_head_a_record_a_card_and_a_curve(tmp_path, monkeypatch):
     monkeypatch.setattr(run, "DRAFT_VOCAB_SIZE", 250)
     monkeypatch.setattr(fitting, "STEPS_BETWEEN_CHECKS", 4)
+    monkeypatch.setattr(fitting, "SAVED_DTYPE", torch.float32)  # Rounding can turn a near tie.
     base = short_model()
     train_tiny(tmp_path, base, tokens=8000)
     assert tokens_per_pass(base, tmp_path) > 1.4
@@ -44,7 +45,7 @@ def test_a_run_leaves_a_head_a_record_a_card_and_a_curve(tmp_path, monkeypatch):
     assert [point["step"] for point in record["curve"]] == [0, 4, record["steps"]]
     # All tokens are frequent here, so the estimate is the measurement.
     best = next(point for point in record["curve"] if point["step"] == record["best_step"])
-    assert best["acceptance"] == pytest.approx(record["held_out_acceptance"], abs=0.02)
+    assert best["acceptance"] == record["held_out_acceptance"]
     card = (tmp_path / "README.md").read_text()
     assert f"{record['held_out_acceptance'][0]:.0%}" in card
     assert "mtp eval MODEL --head ." in card
@@ -103,7 +104,10 @@ def test_overwrites_no_other_work(tmp_path):
         train_tiny(tmp_path)
     folder = tmp_path / "head"
     train_tiny(folder)
+    tuned = short_model()
+    tuned.model.layers[0].mlp.down_proj.weight.data *= 1.5
     for message, changes in [
+        ("another fine-tune", {"base": tuned}),
         ("--epochs 3", {"epochs": 4}),
         ("--seed 0", {"seed": 1}),
         ("no --data", {"data": ("prompts.jsonl",)}),
@@ -189,6 +193,34 @@ def test_minutes_bound_the_corpus_and_the_training(tmp_path, monkeypatch, clock)
 
 
 @quick
+def test_a_short_shard_is_completed_before_training_anew(tmp_path, clock):
+    def anew(folder, **changes):
+        (folder / "run/state.pt").unlink()
+        return train_tiny(folder, epochs=1, **changes)
+
+    train_tiny(tmp_path / "small", epochs=1)
+    assert anew(tmp_path / "small", tokens=6400)["corpus_tokens"] == 6400
+
+    folder, base = tmp_path / "timed", short_model()
+    base.model.embed_tokens.register_forward_hook(lambda _, x, __: clock.spend(x[0].numel() / 100))
+    options = {"base": base, "tokens": None}
+    options["data"] = (write_lines(tmp_path / "data.jsonl", [{"prompt": "Why?"}] * 200),)
+    train_tiny(folder, epochs=1, deadline=clock.now + 100, **options)
+    count = len(shards(folder)[0].lengths())
+    anew(folder, deadline=clock.now + 60, **options)  # Less time must lose nothing.
+    assert len(shards(folder)[0].lengths()) == count < 200
+    anew(folder, **options)
+    assert len(shards(folder)[0].lengths()) == 200
+
+
+@quick
+def test_says_when_there_was_no_time_for_a_step(tmp_path, monkeypatch, clock):
+    monkeypatch.setattr(Trainer, "start", lambda self, deadline: clock.spend(100))
+    with pytest.warns(UserWarning, match="before the first step"):
+        assert train_tiny(tmp_path, deadline=clock.now + 100)["steps"] == 0
+
+
+@quick
 def test_names_a_time_that_is_too_short(tmp_path, clock):
     with pytest.raises(ValueError, match="more --minutes"):
         train_tiny(tmp_path, deadline=clock.now)
@@ -227,6 +259,15 @@ def test_init_continues_from_a_native_head(tmp_path, monkeypatch, recwarn, layer
     limit = {"max_position_embeddings": 64}
     assert config == replace(native.config, num_nextn_predict_layers=1, draft_int8=True, **limit)
     assert any("has 2 layers" in str(note.message) for note in recwarn) == (layers == 2)
+
+
+@quick
+def test_init_warns_of_an_unrelated_bases_head(tmp_path):
+    base = short_model()
+    train_tiny(tmp_path / "other", base, epochs=1)
+    base.model.embed_tokens.weight.data.neg_()
+    with pytest.warns(UserWarning, match="differ entirely"):
+        train_tiny(tmp_path / "head", base, init=str(tmp_path / "other"), epochs=1)
 
 
 @quick
