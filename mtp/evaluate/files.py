@@ -16,6 +16,7 @@ _PIECE = 1 << 16  # Characters read at once: json.dump writes a whole data set o
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 _GAP = re.compile(r"[\s\ufeff,]*")  # Joined files leave byte order marks inside.
 _TITLE_LINES = 20
+_QUOTING = "put a cell that holds the delimiter or a quote in quotes, and double those inside it"
 
 
 def is_plain_text(path: Path) -> bool:
@@ -147,24 +148,56 @@ class _JsonStream:
 
 def _rows(path: Path, columns: Collection[str]) -> Iterator[tuple[int, object]]:
     lines = _lines(path)
-    header_line, header, delimiter = _header(path, lines, columns)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = header_line + 1
-    remedy = "put a cell that holds the delimiter in quotes, and double the quotes inside it"
+    line, header, delimiter = _header(path, lines, columns)
+    is_tsv = delimiter == "\t" or (len(header) == 1 and ".tsv" in _suffixes(path))
+    unread: list[str] = []
+    while True:
+        where = f"{path}, line {line + 1}"
+        cells, taken = _next_row(lines, unread, delimiter, is_tsv, where)
+        if not taken:
+            return
+        ends = {text.count("\t") + 1 for text in (taken[0], taken[-1])}
+        if delimiter == "\t" and len(taken) > 1 and ends == {len(header)}:
+            raise ValueError(
+                f"{where}, opens a quote that would join {len(taken)} lines that look like rows; "
+                f"{_QUOTING}, or use JSON lines"
+            )
+        if any(map(str.strip, cells[len(header) :])):
+            raise ValueError(
+                f"{where}, has {len(cells)} cells under a header of {len(header)}; {_QUOTING}"
+            )
+        if any(map(str.strip, cells)) and list(map(field_name, cells)) != header:
+            yield line + 1, dict(zip(header, cells, strict=False))
+        line += len(taken)
+
+
+def _next_row(
+    lines: Iterator[str], unread: list[str], delimiter: str, is_tsv: bool, where: str
+) -> tuple[list[str], list[str]]:
+    """Return a row's cells and its lines. `unread` is a stack of lines that come before `lines`."""
+    taken = []
+
+    def take() -> Iterator[str]:
+        while text := unread.pop() if unread else next(lines, ""):
+            taken.append(text)
+            yield text
+
+    reader = csv.reader(take(), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
-        for cells in reader:
-            if any(map(str.strip, cells[len(header) :])):
-                raise ValueError(
-                    f"{path}, line {line}, has {len(cells)} cells under a header of "
-                    f"{len(header)}; {remedy}"
-                )
-            if any(map(str.strip, cells)) and list(map(field_name, cells)) != header:
-                yield line, dict(zip(header, cells, strict=False))
-            line = header_line + reader.line_num + 1
+        return next(reader, []), taken
     except csv.Error as error:
-        raise ValueError(
-            f"{path}, line {line}, is not valid CSV ({error}); {remedy}, or use JSON lines"
-        ) from error
+        if "field limit" in str(error):
+            raise ValueError(
+                f"{where}, has a cell of over {csv.field_size_limit():,} characters"
+                f"{', or a quote that never closes' if len(taken) > 1 else ''}; use JSON lines"
+            ) from error
+        if not is_tsv:
+            raise ValueError(
+                f"{where}, is not valid CSV ({error}); {_QUOTING}, or use JSON lines"
+            ) from error
+    # Spreadsheets quote TSV cells as in CSV. To other writers, a quote is just a character.
+    unread += reversed(taken[1:])
+    return taken[0].removesuffix("\n").split(delimiter), taken[:1]
 
 
 def _header(

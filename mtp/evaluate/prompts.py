@@ -9,7 +9,7 @@ from pathlib import Path
 from jinja2 import TemplateError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from mtp.evaluate.records import Record, read_records
+from mtp.evaluate.records import Record, read_placed_records
 
 _BUILT_IN = Path(__file__).with_name("prompts.jsonl")  # Model-written.
 # Beside other tasks, Spec-Bench counts MT-Bench's categories as one.
@@ -35,30 +35,26 @@ class Batch:
 
 def read_prompts(path: Path | None) -> list[Prompt]:
     """Read a file's prompts, or else the built-in ones."""
-    records = list(read_records(path or _BUILT_IN))
-    is_spec_bench = {record.category for record in records} > _MT_BENCH
+    records = list(read_placed_records(path or _BUILT_IN))
+    is_spec_bench = {record.category for _, record in records} > _MT_BENCH
     prompts = []
-    for number, record in enumerate(records, start=1):
+    for number, (where, record) in enumerate(records, start=1):
         category = record.category or "uncategorised"
         if is_spec_bench and category in _MT_BENCH:
             category = "conversation"
         if not (messages := _up_to_the_question(record)):
-            raise ValueError(f"{path}, prompt {number}, has no user's turn; add one, or remove it")
+            raise ValueError(f"{where}, has no user's turn; add one, or remove it")
         prompts.append(Prompt(number, category, messages))
     return prompts
 
 
 def _up_to_the_question(record: Record) -> tuple[dict[str, str], ...]:
-    """Stop at the first user's turn that has no answer, or else leave out the last answer."""
+    """End with the user's last turn, or with the first of a list that has no answers."""
     if record.text is not None:
         return ({"role": "user", "content": record.text},)
-    end = 0
-    for index, message in enumerate(record.messages):
-        if message["role"] == "user":
-            if end and index == end:
-                break
-            end = index + 1
-    return record.messages[:end]
+    roles = [message["role"] for message in record.messages]
+    ends = [index + 1 for index, role in enumerate(roles) if role == "user"] or [0]
+    return record.messages[: ends[0 if record.are_turns and "assistant" not in roles else -1]]
 
 
 def sample(prompts: Iterable[Prompt], count: int) -> list[Prompt]:

@@ -40,7 +40,7 @@ def test_mt_bench_is_one_task_only_beside_others(tmp_path):
     assert [p.category for p in saved(tmp_path, rows[7:])] == ["humanities", "qa"]
 
 
-@pytest.mark.parametrize(("roles", "kept"), [("uu", 1), ("sua", 2), ("uaua", 3), ("uauu", 3)])
+@pytest.mark.parametrize(("roles", "kept"), [("uu", 2), ("sua", 2), ("uaua", 3), ("uuau", 4)])
 def test_a_conversation_ends_at_its_question(tmp_path, roles, kept):
     names = {"s": "system", "u": "user", "a": "assistant"}
     messages = [{"role": names[role], "content": str(n)} for n, role in enumerate(roles)]
@@ -48,9 +48,16 @@ def test_a_conversation_ends_at_its_question(tmp_path, roles, kept):
     assert list(prompt.messages) == messages[:kept]
 
 
+@pytest.mark.parametrize("name", ["turns", "prompt"])
+def test_of_turns_without_answers_the_first_is_the_prompt(tmp_path, name):
+    (prompt,) = saved(tmp_path, [{name: ["a", "b"], "system": "s", "category": "x"}])
+    assert [message["content"] for message in prompt.messages] == ["s", "a"]
+
+
 def test_a_conversation_needs_a_question(tmp_path):
-    with pytest.raises(ValueError, match="prompt 2, has no user's turn"):
-        saved(tmp_path, ["a", [{"role": "system", "content": "b"}]])
+    (tmp_path / "a.jsonl").write_text('\n"a"\n\n[{"role": "system", "content": "b"}]')
+    with pytest.raises(ValueError, match="line 4, has no user's turn"):
+        read_prompts(tmp_path / "a.jsonl")
 
 
 def test_batches_keep_to_a_category_while_they_can():

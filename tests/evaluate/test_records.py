@@ -21,7 +21,18 @@ TABLE = 'Category , Prompt\na,"Café, ""au""\nlait;"\n,\nb, Tea,\n'
 @pytest.mark.parametrize(
     ("value", "record"),
     [
-        ({"prompt": "Hi", "completion": "Yes", "text": "both"}, EXCHANGE),
+        ({"prompt": "Hi", "completion": "Yes", "text": "Q: Hi A: Yes"}, EXCHANGE),
+        ({"instruction": "Cut", "text": "Long"}, chat(("user", "Cut\n\nLong"))),
+        ({"instruction": "Do", "question": "Q", "context": "C"}, chat(("user", "Do\n\nQ\n\nC"))),
+        ({"prompt": "Q: Why?", "question": "Why?"}, chat(("user", "Q: Why?"))),
+        ({"instruction": "Spell a word", "input": "a"}, chat(("user", "Spell a word\n\na"))),
+        (
+            {"prompt": repr([EXCHANGE.messages[0]]), "output": repr([EXCHANGE.messages[1]])},
+            EXCHANGE,
+        ),
+        ({"prompt": '[{"a": 1}]'}, chat(("user", '[{"a": 1}]'))),
+        ({"turns": """['A "b" "c"'\n "D's"]"""}, chat(("user", 'A "b" "c"'), ("user", "D's"))),
+        ({"messages": "[{!r}\n {!r}]".format(*EXCHANGE.messages)}, EXCHANGE),
         ({"instruction": "Hi", "input": float("nan"), "output": "Yes"}, EXCHANGE),
         ({"instruction": "Add", "input": "1, 2"}, chat(("user", "Add\n\n1, 2"))),
         ({"question": "Hi", "answer": {"span": [1, 2]}}, chat(("user", "Hi"))),
@@ -88,12 +99,41 @@ def test_bare_forms(tmp_path, name, text, records):
         ("a.csv", "id,prompt\n1,a\n2,\n", "line 3, has no text"),
         ("a.csv", "1,Hello\n", "no header"),
         ("a.txt", '\n{"prompt": "a"}', "line 2, looks like JSON"),
+        ("a.txt", json.dumps(ROWS, indent=2), "line 1, looks like JSON"),
+        ("a.txt", json.dumps(ROWS[0], indent=2), "line 1, looks like JSON"),
+        ("a.txt", '["a", "b"]', "line 1, looks like JSON"),
+        ("a.json", '{"prompt": ["A", "B"], "category": ["x", "y"]}', 'orient="records"'),
+        ("a.json", '{"prompt": {"0": "A"}}', 'orient="records"'),
+        ("a.json", '{"text": ["A", "B"]}', 'orient="records"'),
+        ("a.json", '{"turns": [["A"], ["B"]]}', 'orient="records"'),
+        ("a.json", '{"columns": ["id", "prompt"], "data": [["1", "A"]]}', 'orient="records"'),
+        ("a.tsv", 'prompt\tid\n"Open\t1\nB\t2\nHe is 6"\t3\n', "line 2, opens a quote that would"),
+        ("a.tsv", 'prompt\tid\n"Open\t1\nB\t2\n\t3\n', "line 4, has no text"),
     ],
 )
 def test_a_bad_line_is_named(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(ValueError, match=message):
         list(read_records(tmp_path / name))
+
+
+def test_a_long_cell_is_not_blamed_on_quotes(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt\n" + "a " * 70000)
+    with pytest.raises(ValueError, match="line 2, has a cell of over 131,072 characters; use JSON"):
+        list(read_records(tmp_path / "a.csv"))
+
+
+@pytest.mark.parametrize(("header", "rest"), [("prompt\tid", "\t1"), ("prompt", "")])
+def test_tsv_keeps_quotes_that_enclose_no_cell(tmp_path, header, rest):
+    texts = ['"To be" means what?', '"Open', "B", 'Say "hi" now', '"Last']
+    (tmp_path / "a.tsv").write_text("\n".join([header, *(text + rest for text in texts)]))
+    assert list(read_records(tmp_path / "a.tsv")) == [chat(("user", text)) for text in texts]
+
+
+@pytest.mark.parametrize(("name", "value"), [("text", "An answer?"), ("context", {"id": 1})])
+def test_a_field_that_is_left_out_is_named(name, value):
+    with pytest.warns(UserWarning, match=f"`{name}` is not read"):
+        assert record_from({"prompt": "Hi", name: value}, "row 1") == chat(("user", "Hi"))
 
 
 def test_an_array_on_one_line_streams(tmp_path):
