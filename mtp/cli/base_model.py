@@ -28,6 +28,14 @@ from mtp.checkpoint.settings import folder_config
 
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
+# A generation config may store these, but a command chooses how to decode and what it gets back.
+_OVERRIDDEN = (
+    *("num_beams", "num_return_sequences", "constraints", "force_words_ids", "penalty_alpha"),
+    *("dola_layers", "prompt_lookup_num_tokens", "max_matching_ngram_size", "use_mtp"),
+    *("assistant_early_exit", "cache_implementation", "cache_config", "token_healing", "max_time"),
+    *("return_dict_in_generate", "output_attentions", "output_hidden_states"),
+    *("output_scores", "output_logits"),
+)
 # In place of messages that name Python arguments, or point to a report that isn't shown.
 _CAUSES = {
     "trust_remote_code": "it needs its own Python code; read that, and then pass "
@@ -51,6 +59,9 @@ def load_base(arguments: argparse.Namespace) -> tuple[PreTrainedModel, PreTraine
     )
     if named.adapter:
         _apply_adapter(base, named, len(tokenizer))
+    for name in _OVERRIDDEN:
+        if hasattr(base.generation_config, name):
+            setattr(base.generation_config, name, None)
     return base.eval(), tokenizer
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from mtp.checkpoint.loading import load_head
 from mtp.checkpoint.settings import declared_layers
@@ -35,7 +36,7 @@ class Evaluation:
         if MethodName("assistant") in (arguments.methods or ()) and not arguments.assistant:
             raise ValueError("the method assistant needs a model; name one with --assistant")
         chosen = prompts.sample(prompts.read_prompts(arguments.prompts), arguments.sample)
-        self.base, self.tokenizer = load_base(arguments)
+        self.base, self.tokenizer = _load(arguments)
         self._environment = environment(self.base.device)
         context = prompts.context_length(self.base)
         longest = None if context is None else context - arguments.max_new_tokens
@@ -83,7 +84,7 @@ class Evaluation:
 
     def _assistant(self) -> dict[str, Any]:
         own = {"model": self._arguments.assistant, "revision": None}
-        model, tokenizer = load_base(argparse.Namespace(**(vars(self._arguments) | own)))
+        model, tokenizer = _load(argparse.Namespace(**(vars(self._arguments) | own)))
         if len({m.config.get_text_config().vocab_size for m in (self.base, model)}) == 1:
             return {"assistant_model": model}
         tokenizers = {"tokenizer": self.tokenizer, "assistant_tokenizer": tokenizer}
@@ -139,6 +140,13 @@ class Evaluation:
             from mtp.evaluate.plot import draw  # matplotlib is slow to import.
 
             draw(report, arguments.plot)
+
+
+def _load(arguments: argparse.Namespace) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    model, tokenizer = load_base(arguments)
+    # transformers' peers look for them only after a whole pass, so the texts would differ.
+    model.generation_config.stop_strings = None
+    return model, tokenizer
 
 
 def _check_outputs(arguments: argparse.Namespace) -> None:

@@ -3,6 +3,8 @@
 import argparse
 import json
 import sys
+import warnings
+from contextlib import suppress
 from typing import Literal
 
 from mtp.cli.options import (
@@ -64,8 +66,26 @@ def run(arguments: argparse.Namespace) -> None:
     from mtp.cli.base_model import load_base
 
     base, tokenizer = load_base(arguments)
+    # By now, a command that writes to the pipe has had time to start.
+    if arguments.prompt not in (None, "-") and _has_waiting_input():
+        warnings.warn(
+            "Standard input is not read when PROMPT is given. To send both, give the instruction "
+            "with --system, or pipe them together: { echo PROMPT; cat FILE; } | mtp generate MODEL",
+            stacklevel=1,
+        )
     answer = Answer(base, tokenizer, prompt, arguments)
     answer.show(load_head(base, arguments.head, arguments.backend))
+
+
+def _has_waiting_input() -> bool:
+    """Ask without reading, which could wait for ever or take the lines of a shell's loop."""
+    if sys.platform != "win32" and sys.stdin is not None:
+        from fcntl import ioctl
+        from termios import FIONREAD
+
+        with suppress(OSError, ValueError):  # It is closed, or a device such as /dev/null.
+            return not sys.stdin.isatty() and any(ioctl(sys.stdin, FIONREAD, bytes(4)))
+    return False
 
 
 def _prompt(argument: str | None) -> str:

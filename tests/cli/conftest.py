@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from tests import tiny
@@ -12,3 +14,23 @@ def guessable(tmp_path_factory):
     tiny.byte_tokenizer().save_pretrained(folder / "model")
     head.save_pretrained(folder / "head")
     return [str(folder / "model"), "--head", str(folder / "head"), "--device", "cpu"]
+
+
+@pytest.fixture
+def opinionated(guessable, tmp_path):
+    """The same, with a generation config that asks for other ways of decoding."""
+    model = shutil.copytree(guessable[0], tmp_path / "opinionated")
+    tiny.edit_json(
+        model / "generation_config.json",
+        _from_model_config=False,
+        stop_strings=["never written"],
+        return_dict_in_generate=True,
+        output_hidden_states=True,
+        cache_implementation="static",
+        prompt_lookup_num_tokens=3,
+        token_healing=True,
+        do_sample=True,
+        num_return_sequences=2,
+        max_time=1e-9,
+    )
+    return [str(model), *guessable[1:]]

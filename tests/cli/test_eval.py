@@ -175,3 +175,11 @@ def test_bad_input_is_named_before_the_model_loads(words, message, tmp_path, mon
     assert main(["eval", "./no/such/model", *words.split()]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_a_stored_way_of_decoding_is_overridden(guessable, opinionated, evaluate):
+    (expected,) = evaluate(*guessable, "--methods", "plain", "--sample", 1)["runs"]
+    words = ["--methods", "plain,ours,lookup:2", "--assistant", opinionated[0], "--sample", 1]
+    (run,) = evaluate(*opinionated, *words)["runs"]
+    texts = [trial["texts"] for trial in run["trials"].values()]
+    assert texts == [expected["trials"]["plain"]["texts"]] * 4

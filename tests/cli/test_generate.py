@@ -1,5 +1,6 @@
 import io
 import json
+import os
 
 import pytest
 
@@ -71,3 +72,29 @@ def test_refusals(guessable, monkeypatch, capsys, words, data, message):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data)))
     assert main(["generate", *guessable, *words]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_stored_way_of_decoding_is_overridden(opinionated, answer, capsys):
+    words = ["Hi", "--max-new-tokens", "12", "--json", "--compare"]
+    assert main(["generate", *opinionated, *words]) == 0
+    assert json.loads(capsys.readouterr().out)["token_ids"] == answer("Hi")["token_ids"]
+
+
+@pytest.mark.filterwarnings("always:Standard input")
+@pytest.mark.parametrize("kind", ["open pipe", "closed pipe", "file"])
+@pytest.mark.parametrize("data", ["", "A text"])
+def test_input_beside_a_prompt_is_named_and_left(
+    guessable, monkeypatch, capsys, tmp_path, kind, data
+):
+    path = tmp_path / "input"
+    path.touch()
+    ends = [os.open(path, m) for m in (os.O_RDONLY, os.O_WRONLY)] if kind == "file" else os.pipe()
+    with os.fdopen(ends[0]) as reader, os.fdopen(ends[1], "w") as writer:
+        print(data, end="", file=writer, flush=True)
+        if kind != "open pipe":
+            writer.close()
+        monkeypatch.setattr("sys.stdin", reader)
+        assert main(["generate", *guessable, "Hi", "--max-new-tokens", "1"]) == 0
+        assert ("Standard input is not read" in capsys.readouterr().err) == bool(data)
+        writer.close()
+        assert reader.read() == data
