@@ -41,7 +41,7 @@ class Output:
 def generate(
     base: PreTrainedModel,
     head: Head,
-    input_ids: Tensor,
+    input_ids: Tensor | None = None,
     num_draft_tokens: int | Literal["auto"] = "auto",
     lookup: bool = True,
     **generate_kwargs: Any,
@@ -55,13 +55,11 @@ def generate(
     stats = Stats()
     with _ending(generate_kwargs.get("streamer")), timing(stats, "other"):
         drafting = _drafting(head, num_draft_tokens, lookup)
-        if not torch.is_tensor(input_ids) or input_ids.ndim != 2 or input_ids.numel() == 0:
-            raise ValueError(
-                "input_ids must be a tensor [batch, seq] with at least one token, such as "
-                "tokenizer(text, return_tensors='pt').input_ids"
-            )
-        check_arguments(generate_kwargs)
-        arguments = generate_kwargs | {"stop_strings": _stop_strings(base, generate_kwargs)}
+        _check_input(input_ids, generate_kwargs.get("inputs_embeds"))
+        # transformers acts on these before the loop, also when a generation config stores them.
+        early = ("stop_strings", "token_healing")
+        arguments = generate_kwargs | {n: _setting(n, base, generate_kwargs) for n in early}
+        check_arguments(arguments)
         if arguments["stop_strings"] is not None:
             # Given a custom loop, transformers would look for a tokenizer that it has discarded.
             generate_kwargs["stop_strings"] = None
@@ -107,10 +105,20 @@ def _drafting(head: Head, num_draft_tokens: int | Literal["auto"], lookup: bool)
     return Drafting(head, None if depth == "auto" else depth, lookup and depth != 0)
 
 
-def _stop_strings(base: PreTrainedModel, arguments: dict[str, Any]) -> Any:
+def _check_input(input_ids: Tensor | None, embeds: Tensor | None) -> None:
+    given, ndim = (embeds, 3) if input_ids is None else (input_ids, 2)
+    if not torch.is_tensor(given) or given.ndim != ndim or given.numel() == 0:
+        raise ValueError(
+            "input_ids must be a tensor [batch, seq] with at least one token, such as "
+            "tokenizer(text, return_tensors='pt').input_ids; or else pass inputs_embeds "
+            "[batch, seq, hidden]"
+        )
+
+
+def _setting(name: str, base: PreTrainedModel, arguments: dict[str, Any]) -> Any:
     configs = (arguments.get("generation_config"), base.generation_config)
-    stored = (getattr(config, "stop_strings", None) for config in configs)
-    return arguments.get("stop_strings", next((s for s in stored if s is not None), None))
+    stored = (getattr(config, name, None) for config in configs)
+    return arguments.get(name, next((value for value in stored if value is not None), None))
 
 
 @contextmanager

@@ -72,7 +72,7 @@ def check_request(
         _check_own_cache(prompt.cache)
     if prompt.positions is None and (len(prompt.mask) > 1 or not prompt.mask.all()):
         raise _unsupported(f"a batch or padding, as {type(base).__name__} takes no `position_ids`")
-    _check_rope(base, prompt.mask.shape[1] + room)
+    _check_rope(base, prompt, room)
 
 
 def _check_cache_kind(kind: str | None) -> None:
@@ -86,7 +86,7 @@ def _check_own_cache(cache: Cache) -> None:
         raise _unsupported(f"this {type(cache).__name__}, only a plain DynamicCache")
 
 
-def _check_rope(base: PreTrainedModel, max_length: int) -> None:
+def _check_rope(base: PreTrainedModel, prompt: Prompt, room: int) -> None:
     """Refuse a RoPE that changes with the length, as a pass over drafts would change it early."""
     config = base.config.get_text_config()
     settings = getattr(config, "rope_parameters", None) or {}
@@ -95,5 +95,17 @@ def _check_rope(base: PreTrainedModel, max_length: int) -> None:
             switch = config.max_position_embeddings
             if rope["rope_type"] == "longrope":
                 switch = rope.get("original_max_position_embeddings", switch)
-            if max_length > switch:
+                if _starts_past(prompt, switch):
+                    continue
+            if prompt.mask.shape[1] + room > switch:
                 raise _unsupported(f"more than {switch} tokens with {rope['rope_type']} RoPE")
+
+
+def _starts_past(prompt: Prompt, switch: int) -> bool:
+    """Tell whether every pass, over whichever rows, reaches beyond `switch` positions."""
+    # An earlier chunk or call may have had the short frequencies, and Phi-3 then starts again.
+    if prompt.chunk or 0 < prompt.cached <= switch:
+        return False
+    if prompt.positions is None:
+        return prompt.mask.shape[1] > switch
+    return int(prompt.positions[:, -1].min()) >= switch

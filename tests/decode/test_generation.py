@@ -286,6 +286,42 @@ def test_refuses_a_rope_that_would_change_during_the_text():
         mtp.generate(base, head, PROMPT, max_length=21)
 
 
+def test_longrope_works_once_every_prompt_is_past_its_switch():
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 20}
+    rope |= {"factor": 4.0, "short_factor": [1.0] * 8, "long_factor": [9.0] * 8}
+    base, head = tiny.guessable_model(rope_parameters=rope, max_position_embeddings=80)
+    ids, mask = tiny.random_ids(2, 40), torch.ones(2, 40, dtype=torch.long)
+    mask[1, :19] = 0
+    options = {"attention_mask": mask, "max_new_tokens": 20, "pad_token_id": 0}
+    options |= {"return_dict_in_generate": True, "output_logits": True}
+    out, plain = mtp.generate(base, head, ids, 3, **options), base.generate(ids, **options)
+    assert torch.equal(out.sequences, plain.sequences)
+    torch.testing.assert_close(out.logits, plain.logits, atol=1e-4, rtol=1e-4)
+    assert sum(out.stats.accepted) > 0
+    with pytest.raises(ValueError, match="more than 20 tokens with longrope"):
+        mtp.generate(base, head, ids, prefill_chunk_size=8, **options)
+    mask[1, 19] = 0
+    with pytest.raises(ValueError, match="more than 20 tokens with longrope"):
+        mtp.generate(base, head, ids, **options)
+
+
+def test_embeddings_need_no_input_ids(pair):
+    options = {"inputs_embeds": pair[0].get_input_embeddings()(PROMPT), "max_new_tokens": 12}
+    assert torch.equal(mtp.generate(*pair, **options).sequences, pair[0].generate(**options))
+    with pytest.raises(ValueError, match="or else pass inputs_embeds"):
+        mtp.generate(*pair)
+
+
+def test_stored_token_healing_is_refused(pair):
+    base, head = pair
+    base.generation_config.token_healing = True
+    options = {"tokenizer": tiny.byte_tokenizer(), "max_new_tokens": 3}
+    with pytest.raises(ValueError, match="does not support `token_healing`"):
+        mtp.generate(base, head, PROMPT, **options)
+    with pytest.raises(ValueError, match="tokenizer"):
+        base.generate(PROMPT, custom_generate=mtp.decoder(head), **options)
+
+
 def test_refuses_a_base_that_cannot_roll_back():
     base, head = tiny.guessable_model("lfm2", layer_types=["conv", "full_attention"])
     with pytest.raises(ValueError, match="can't be rolled back"):
