@@ -31,7 +31,7 @@ class Encoder:
 
     def encode(self, record: Record) -> list[Text]:
         """Return the record's rows: none if it has nothing to learn within a row's length."""
-        texts = self._passages(record.text) if record.text else [self._dialogue(record.messages)]
+        texts = self._passages(record.text) if record.text else [self._dialogue(record)]
         return [text for text in texts if text.awaits_answer or any(text.written[_FIRST_TARGET:])]
 
     def _passages(self, text: str) -> Iterator[Text]:
@@ -40,11 +40,13 @@ class Encoder:
         for offset in range(0, len(tokens), size):
             yield Text(start, [False] * len(start)).extended(tokens[offset : offset + size])
 
-    def _dialogue(self, messages: Messages) -> Text:
-        # Questions after one without an answer would lack their context.
+    def _dialogue(self, record: Record) -> Text:
+        messages: Messages = record.messages
+        # Turns after one without an answer would lack their context.
         for count, (message, following) in enumerate(pairwise(messages), 1):
             is_answered = any(later["role"] == "assistant" for later in messages[count:])
-            if message["role"] == following["role"] == "user" and not is_answered:
+            are_questions = message["role"] == following["role"] == "user"
+            if record.are_turns and are_questions and not is_answered:
                 messages = messages[:count]
                 break
         while messages and messages[-1]["role"] == "assistant" and not messages[-1]["content"]:

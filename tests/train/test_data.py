@@ -47,6 +47,7 @@ def test_only_answers_and_plain_text_are_to_be_learned():
     ]
     assert shown(turns("a", "b", "c")) == ["<turn>ua</s><turn>a[b</s>]<turn>uc</s><turn>a?"]
     assert shown({"turns": ["one", "two"]}) == ["<turn>uone</s><turn>a?"]
+    assert shown(turns("text") + turns("q")) == ["<turn>utext</s><turn>uq</s><turn>a?"]
     assert shown(turns("a", "")) == ["<turn>ua</s><turn>a?"]
     assert shown("abcdefghijk", context=8) == ["[abcdefgh]", "[ijk]"]
     assert shown(turns("a", "bcdefg"), context=8) == ["<turn>ua</s><turn>a[bc]"]
