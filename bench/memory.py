@@ -5,16 +5,17 @@ Fails if either addition grows faster than the prompt.
 
 import argparse
 import multiprocessing
-import resource
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 import mtp
 from bench import hardware
+from bench.loading import resident
 from mtp.cli.base_model import load_base
 from mtp.cli.options import add_base_options, at_least
 
@@ -39,6 +40,7 @@ def measure(arguments, length, with_head):
     for ids in (prompt[:, :16], prompt):  # The first warms up.
         options = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False}
         options["attention_mask"] = torch.ones_like(ids)
+        Path("/proc/self/clear_refs").write_text("5")  # Loading's peak would hide decoding's.
         start, own = time.perf_counter(), 0.0
         if with_head:
             phases = mtp.generate(base, head, ids, DRAFTS, **options).stats.seconds
@@ -49,7 +51,7 @@ def measure(arguments, length, with_head):
     if base.device.type == "cuda":
         peak = torch.cuda.max_memory_allocated(base.device)
     else:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        peak = resident("VmHWM")
     return Run(seconds, own, peak / 1e6, hardware.describe(base.device))
 
 
@@ -63,7 +65,7 @@ def main():
     print("| Prompt | Plain, s | Ours, s | Outside the base, s | Plain, MB | Ours, MB |")
     print("|---|---|---|---|---|---|")
     seconds, megabytes = [], []
-    # A process for each run, as a peak can't be reset.
+    # A process for each run, as freed memory stays with a process.
     with ProcessPoolExecutor(
         1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
     ) as pool:
