@@ -10,8 +10,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 from transformers import PreTrainedModel
 
-from mtp.checkpoint.base import fields_from_base
 from mtp.checkpoint.identity import same_fingerprint
+from mtp.head.config import HeadConfig
 from mtp.train.data import address
 from mtp.train.settings import Settings
 from mtp.train.storage import write_json
@@ -33,7 +33,12 @@ class RunFolder:
 
     @contextmanager
     def claimed(
-        self, base: PreTrainedModel, signature: list[float], settings: Settings, team: Team
+        self,
+        base: PreTrainedModel,
+        config: HeadConfig,
+        signature: list[float],
+        settings: Settings,
+        team: Team,
     ) -> Iterator[None]:
         """Keep other runs out, after making sure that no other work would be overwritten.
 
@@ -43,7 +48,7 @@ class RunFolder:
         try:
             if team.leads:
                 self._lock(lock)
-                self._claim(base, signature, settings)
+                self._claim(base, config, signature, settings)
             team.gather(None)
             if not self._identity.exists():
                 raise FileNotFoundError(
@@ -83,12 +88,14 @@ class RunFolder:
                 f"another `mtp train` is running in {self.path}; stop it, or choose another --out"
             ) from None
 
-    def _claim(self, base: PreTrainedModel, signature: list[float], settings: Settings) -> None:
+    def _claim(
+        self, base: PreTrainedModel, config: HeadConfig, signature: list[float], settings: Settings
+    ) -> None:
         dtype = str(base.dtype).removeprefix("torch.")
         is_quantised = getattr(base.config, "quantization_config", None)
         wanted = {
             "format_version": RUN_FORMAT_VERSION,
-            "base_fingerprint": fields_from_base(base)["base_fingerprint"],
+            "base_fingerprint": config.base_fingerprint,
             "base_signature": signature,
             "precision": f"quantised {dtype}" if is_quantised else dtype,
             "tokens": settings.tokens,

@@ -64,7 +64,7 @@ def train(
     author = Author(base, free_bytes(base.device, team.on_this_machine))
     writer = CorpusWriter(author, tokenizer, head.config, settings, folder.corpus)
 
-    with folder.claimed(base, author.signature(), settings, team):
+    with folder.claimed(base, head.config, author.signature(), settings, team):
         state = read_state(folder.state)
         if state is not None:
             head = Head(_config_at_start(base, head, state), head.embeddings, head.output)
