@@ -27,9 +27,12 @@ SHAPE = {
     "num_key_value_heads": KV_HEADS,
     "max_position_embeddings": 1024,
 }
+# With AVX512-BF16, bitsandbytes runs a 4-bit layer only if its input size is a multiple of 64.
+QUANTISABLE = {"intermediate_size": 128}
+QUANTISABLE_ERNIE = QUANTISABLE | {"moe_intermediate_size": 64}
 
 
-def head_tensors(layers=1, seed=1):
+def head_tensors(layers=1, seed=1, inner=INNER):
     """A random head under ERNIE's names, spelled out here apart from the product's table."""
     generator = torch.Generator().manual_seed(seed)
     keys = HIDDEN // HEADS * KV_HEADS
@@ -43,9 +46,9 @@ def head_tensors(layers=1, seed=1):
         "block.{}.self_attn.v_proj": (keys, HIDDEN),
         "block.{}.self_attn.o_proj": (HIDDEN, HIDDEN),
         "block.{}.post_attention_layernorm": (HIDDEN,),
-        "block.{}.mlp.gate_proj": (INNER, HIDDEN),
-        "block.{}.mlp.up_proj": (INNER, HIDDEN),
-        "block.{}.mlp.down_proj": (HIDDEN, INNER),
+        "block.{}.mlp.gate_proj": (inner, HIDDEN),
+        "block.{}.mlp.up_proj": (inner, HIDDEN),
+        "block.{}.mlp.down_proj": (HIDDEN, inner),
     }
     tensors = {}
     for layer in range(layers):
@@ -56,12 +59,11 @@ def head_tensors(layers=1, seed=1):
     return tensors
 
 
-def save_ernie(folder, *, tied=True, rope=None):
+def save_ernie(folder, *, tied=True, rope=None, sizes=None):
     """Write a tiny ERNIE checkpoint with its head, and return all of its tensors."""
     torch.manual_seed(0)
     config = Ernie4_5_MoeConfig(
-        **SHAPE,
-        moe_intermediate_size=16,
+        **SHAPE | {"moe_intermediate_size": 16} | (sizes or {}),
         moe_num_experts=4,
         moe_k=2,
         num_nextn_predict_layers=1,
@@ -72,7 +74,7 @@ def save_ernie(folder, *, tied=True, rope=None):
     model = Ernie4_5_MoeForCausalLM(config)
     model.model.norm.weight.data.uniform_(0.5, 1.5)
     model.save_pretrained(folder)
-    tensors = load_file(folder / "model.safetensors") | head_tensors()
+    tensors = load_file(folder / "model.safetensors") | head_tensors(inner=config.intermediate_size)
     tensors = {name: tensor.clone() for name, tensor in tensors.items()}
     write_tensors(folder, tensors)
     return tensors

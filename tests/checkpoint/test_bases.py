@@ -19,7 +19,7 @@ PROMPT = tiny.random_ids(1, 6)
 def saved(tmp_path_factory):
     """A folder with a model whose drafts are often right, and its head."""
     folder = tmp_path_factory.mktemp("guessable")
-    base, head = tiny.guessable_model()
+    base, head = tiny.guessable_model(**tiny.QUANTISABLE)
     base.save_pretrained(folder / "base")
     head.save_pretrained(folder / "head")
     return folder

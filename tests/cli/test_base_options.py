@@ -19,7 +19,7 @@ def parse(*words):
 
 @pytest.fixture
 def ernie(tmp_path):
-    tiny.save_ernie(tmp_path / "ernie")
+    tiny.save_ernie(tmp_path / "ernie", sizes=tiny.QUANTISABLE_ERNIE)
     tiny.byte_tokenizer().save_pretrained(tmp_path / "ernie")
     return tmp_path / "ernie"
 
