@@ -119,7 +119,7 @@ def test_a_tied_base_that_is_offloaded(clean, tmp_path):
 
 
 def test_a_shipped_head_is_found_by_name_folder_or_weights(saved, tmp_path, monkeypatch, clean):
-    base, head = tiny.guessable_model()
+    base, head = tiny.guessable_model(**tiny.QUANTISABLE)
     head.save_pretrained(tmp_path / "ours")
     tiny.edit_json(tmp_path / "ours/config.json", base_model="Owner/Tiny")
     monkeypatch.setattr(shipped, "SHIPPED_HEADS", tmp_path)
