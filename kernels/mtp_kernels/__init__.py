@@ -7,6 +7,7 @@ in the module of the same name under `triton_ops`, which is imported only when i
 from mtp_kernels.argmax import norm_argmax
 from mtp_kernels.attention import cache_attention
 from mtp_kernels.concat import norm_concat_linear
+from mtp_kernels.linear import norm_linear
 from mtp_kernels.qkv import norm_qkv_rope
 from mtp_kernels.quantize import quantize_rows
 from mtp_kernels.residual import linear_residual
@@ -17,6 +18,7 @@ __all__ = [
     "linear_residual",
     "norm_argmax",
     "norm_concat_linear",
+    "norm_linear",
     "norm_qkv_rope",
     "norm_swiglu",
     "quantize_rows",

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from mtp_kernels.backend import Backend, resolve_backend
 from mtp_kernels.torch_linear import linear
-from mtp_kernels.validation import check_activations, check_tensor, check_weight
+from mtp_kernels.torch_norm import rms_norm
+from mtp_kernels.validation import check_activations, check_parameter, check_tensor, check_weight
 
 
 def norm_argmax(
@@ -31,7 +32,7 @@ def norm_argmax(
     is NaN.
     """
     check_activations("x", x)
-    check_tensor("gain", gain, x.shape[-1:], x)
+    check_parameter("gain", gain, x.shape[-1:], x)
     vocabulary = check_weight(weight, weight_scale, x.shape[-1], x)
     check_tensor("token_ids", token_ids, (vocabulary,), x, (torch.int64,))
     if logit_cap is not None and not 0 < logit_cap < math.inf:
@@ -56,7 +57,7 @@ def _reference(
     logit_scale: float,
     logit_cap: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    normed = x if gain is None else torch.rms_norm(x, gain.shape, gain, eps)
+    normed = rms_norm(x, gain, eps)
     logits = linear(normed, weight, weight_scale).float()
     if logit_scale != 1:
         logits = logits * logit_scale

@@ -1,11 +1,11 @@
-"""Grouped-query attention over a static cache, with a length for each query."""
+"""Grouped-query attention over a static cache: causal, in a window, or along a draft tree."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mtp_kernels.backend import Backend, resolve_backend
-from mtp_kernels.validation import check_activations, check_caches, check_tensor
+from mtp_kernels.validation import check_activations, check_caches, check_pair, check_tensor
 
 
 def cache_attention(
@@ -14,13 +14,21 @@ def cache_attention(
     value_cache: Tensor,
     positions: Tensor,
     *,
+    window: int | None = None,
+    verified: Tensor | None = None,
+    mask: Tensor | None = None,
     backend: Backend = "auto",
 ) -> Tensor:
-    """Attend from each query to slots 0 to its position; return [B, S, heads * D].
+    """Attend from each query to the slots that it sees; return [B, S, heads * D].
 
     `q` is [B, S, heads, D], the caches [B, kv_heads, capacity, D] and `positions` [B, S]. The
-    scale is `D ** -0.5`. A negative position gives zeros. Slots that no query of a sequence sees
-    may hold anything, NaN included.
+    scale is `D ** -0.5`. A query sees slot j if `position - window < j <= position`.
+
+    `verified` int64 [B] and `mask` bool [B, S, T] describe a draft tree. The rule above then holds
+    only for `j < verified`. Slot `verified + t` is seen exactly if `mask[..., t]`; none later is.
+
+    A query with a negative position sees nothing, whatever its mask, and one that sees nothing
+    gives zeros. Slots after the last that a sequence's queries see may hold anything, NaN included.
     """
     check_activations("q", q, ("batch", "tokens", "heads", "head_dim"))
     kv_heads, _, head_dim = check_caches(key_cache, value_cache, q)
@@ -30,33 +38,70 @@ def cache_attention(
             f"the caches, got {list(q.shape)}"
         )
     check_tensor("positions", positions, q.shape[:2], q, (torch.int64,))
+    if window is not None and not (isinstance(window, int) and 1 <= window < 2**63):
+        raise ValueError(f"window must be an int of at least 1, or None, got {window!r}")
+    check_pair("verified", verified, "mask", mask)
+    if mask is not None:
+        check_tensor("verified", verified, q.shape[:1], q, (torch.int64,))
+        drafts = mask.shape[-1] if mask.ndim else 1
+        check_tensor("mask", mask, (*q.shape[:2], drafts), q, (torch.bool,))
 
-    tensors = (q, key_cache, value_cache, positions)
+    tensors = (q, key_cache, value_cache, positions, verified, mask)
     if resolve_backend(backend, *tensors) == "torch":
-        return _reference(*tensors)
+        return _reference(*tensors, window)
     from mtp_kernels.triton_ops.attention import operation
 
-    out: Tensor = operation(*tensors)
+    out: Tensor = operation(*tensors, window)
     return out
 
 
-def _reference(q: Tensor, keys: Tensor, values: Tensor, positions: Tensor) -> Tensor:
+def _reference(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    positions: Tensor,
+    verified: Tensor | None,
+    mask: Tensor | None,
+    window: int | None,
+) -> Tensor:
     if q.numel() == 0:
         return q.flatten(2).clone()
+    seen = _seen_slots(keys.shape[2], positions, verified, mask, window)
     if q.is_cpu and not torch.compiler.is_compiling():
-        # Reading the positions costs nothing here, and spares the unused part of the cache.
-        first, last = (int(end) for end in positions.aminmax())
-        keys, values = keys[:, :, : max(last, 0) + 1], values[:, :, : max(last, 0) + 1]
-        if first == last >= 0:
+        # Looking at values costs nothing here, and spares the unused part of the cache.
+        used = seen.any((0, 1)).nonzero()
+        span = slice(int(used[0]), int(used[-1]) + 1) if len(used) else slice(1)
+        keys, values, seen = keys[:, :, span], values[:, :, span], seen[..., span]
+        if seen.all():
             return _attend(q, keys, values, None)
-    slots = torch.arange(keys.shape[2], device=q.device)
     # A masked NaN would still spread through the products, so unseen slots are cleared.
-    stale = (slots > positions.amax(1, keepdim=True))[:, None, :, None]
-    visible = slots <= positions.clamp_min(0)[:, None, :, None]
-    out = _attend(q, keys.masked_fill(stale, 0), values.masked_fill(stale, 0), visible)
-    return out.masked_fill((positions < 0).unsqueeze(-1), 0)
+    stale = ~seen.any(1)[:, None, :, None]
+    blind = ~seen.any(2, keepdim=True)  # a softmax over no slots would be NaN
+    out = _attend(q, keys.masked_fill(stale, 0), values.masked_fill(stale, 0), seen | blind)
+    return out.masked_fill(blind, 0)
 
 
-def _attend(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None) -> Tensor:
-    out = F.scaled_dot_product_attention(q.transpose(1, 2), keys, values, visible, enable_gqa=True)
+def _seen_slots(
+    capacity: int,
+    positions: Tensor,
+    verified: Tensor | None,
+    mask: Tensor | None,
+    window: int | None,
+) -> Tensor:
+    """Return which slots each query sees, as bool [B, S, capacity]."""
+    slots, positions = torch.arange(capacity, device=positions.device), positions.unsqueeze(-1)
+    seen = slots <= positions
+    if window is not None:
+        seen = seen & (slots > positions - window)
+    if verified is None or mask is None:
+        return seen
+    drafts = (slots - verified[:, None, None]).expand_as(seen)
+    # The added column stands for every slot after the tree.
+    in_tree = F.pad(mask, (0, 1)).gather(2, drafts.clamp(0, mask.shape[2]))
+    return seen.where(drafts < 0, in_tree & (positions >= 0))
+
+
+def _attend(q: Tensor, keys: Tensor, values: Tensor, seen: Tensor | None) -> Tensor:
+    seen = None if seen is None else seen.unsqueeze(1)
+    out = F.scaled_dot_product_attention(q.transpose(1, 2), keys, values, seen, enable_gqa=True)
     return out.transpose(1, 2).flatten(2)

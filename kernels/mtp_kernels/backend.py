@@ -17,7 +17,7 @@ def needs_grad(*tensors: Tensor | None) -> bool:
 
 
 def resolve_backend(backend: Backend, *tensors: Tensor | None) -> Literal["triton", "torch"]:
-    """Name the path that serves these tensors; `None` entries are skipped.
+    """Name the path that serves these tensors; the activations come first, `None` is skipped.
 
     "auto" means Triton on a GPU wherever it can run, and torch otherwise. "triton" raises a
     ValueError where it cannot run.
@@ -45,6 +45,11 @@ def _obstacle(tensors: list[Tensor]) -> str | None:
     if any(t.dtype == torch.float64 for t in tensors):
         return "does not take float64: cast to float32, float16 or bfloat16"
     for tensor in tensors:
+        if tensor.dtype in (torch.float16, torch.bfloat16) and tensors[0].dtype == torch.float32:
+            return (
+                "must have weights, gains and biases in the activations' dtype, got "
+                f"{tensor.dtype} beside torch.float32: cast them"
+            )
         if not tensor.is_cuda and not (tensor.is_cpu and _is_interpreted()):
             return (
                 f"needs tensors on a GPU, got one on {tensor.device}: to check the kernels on a "

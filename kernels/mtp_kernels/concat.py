@@ -5,7 +5,8 @@ from torch import Tensor
 
 from mtp_kernels.backend import Backend, resolve_backend
 from mtp_kernels.torch_linear import linear
-from mtp_kernels.validation import check_activations, check_tensor, check_weight
+from mtp_kernels.torch_norm import rms_norm
+from mtp_kernels.validation import check_activations, check_parameter, check_tensor, check_weight
 
 
 def norm_concat_linear(
@@ -28,8 +29,8 @@ def norm_concat_linear(
     check_activations("embeds", embeds)
     size = embeds.shape[-1]
     check_tensor("hidden", hidden, embeds.shape, embeds)
-    check_tensor("embed_gain", embed_gain, (size,), embeds)
-    check_tensor("hidden_gain", hidden_gain, (size,), embeds)
+    check_parameter("embed_gain", embed_gain, (size,), embeds)
+    check_parameter("hidden_gain", hidden_gain, (size,), embeds)
     if weight.shape != (size, 2 * size):
         raise ValueError(f"weight must have shape {[size, 2 * size]}, got {list(weight.shape)}")
     check_weight(weight, weight_scale, 2 * size, embeds)
@@ -54,8 +55,8 @@ def _reference(
     positions: Tensor | None,
     eps: float,
 ) -> Tensor:
-    embeds = torch.rms_norm(embeds, embed_gain.shape, embed_gain, eps)
-    hidden = torch.rms_norm(hidden, hidden_gain.shape, hidden_gain, eps)
+    embeds = rms_norm(embeds, embed_gain, eps)
+    hidden = rms_norm(hidden, hidden_gain, eps)
     if positions is not None:
         embeds = embeds.masked_fill((positions == 0).unsqueeze(-1), 0)
     return linear(torch.cat((embeds, hidden), dim=-1), weight, weight_scale)

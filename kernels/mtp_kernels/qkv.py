@@ -4,8 +4,19 @@ import torch
 from torch import Tensor
 
 from mtp_kernels.backend import Backend, needs_grad, resolve_backend
+from mtp_kernels.rope import rotate
+from mtp_kernels.stacking import unstack
 from mtp_kernels.torch_linear import linear
-from mtp_kernels.validation import check_activations, check_caches, check_tensor, check_weight
+from mtp_kernels.torch_norm import rms_norm
+from mtp_kernels.validation import (
+    check_activations,
+    check_caches,
+    check_matrix,
+    check_pair,
+    check_parameter,
+    check_scale,
+    check_tensor,
+)
 
 
 def norm_qkv_rope(
@@ -21,37 +32,63 @@ def norm_qkv_rope(
     interleaved: bool,
     bias: Tensor | None = None,
     weight_scale: Tensor | None = None,
+    key_weight: Tensor | None = None,
+    value_weight: Tensor | None = None,
+    key_bias: Tensor | None = None,
+    value_bias: Tensor | None = None,
+    query_gain: Tensor | None = None,
+    key_gain: Tensor | None = None,
+    slots: Tensor | None = None,
     backend: Backend = "auto",
 ) -> Tensor:
     """Write each token's key and value to the caches, and return its queries [B, S, heads, D].
 
-    `x` is [B, S, H]. `weight` [(heads + 2 * kv_heads) * D, H] stacks the q, k and v rows, and
-    the caches are [B, kv_heads, capacity, D]. `positions` [B, S] gives each token's RoPE position
-    and cache slot, distinct within a sequence. A token whose position is negative, or not below
-    the capacity, writes nothing. `cos_sin` is fp32 [capacity or more, D]: D/2 cosines, then D/2
-    sines. `interleaved` rotates the pairs (2i, 2i + 1), as ERNIE does, and not (i, i + D/2).
+    `x` is [B, S, H] and the caches [B, kv_heads, capacity, D]. `weight`
+    [(heads + 2 * kv_heads) * D, H] and `bias` stack the q, k and v rows. With `key_weight` and
+    `value_weight` they are the queries' alone, and any bias may be left out. `weight_scale` always
+    covers q, k and v. `query_gain` and `key_gain` [D] add an RMSNorm of each head before RoPE.
+
+    `positions` [B, S] picks each token's row of `cos_sin`, clamped to the table. That is fp32
+    [length, D]: D/2 cosines, then D/2 sines. `interleaved` rotates the pairs (2i, 2i + 1), as
+    ERNIE does, and not (i, i + D/2).
+
+    `slots` [B, S] says where each token is written, and is distinct within a sequence. A slot that
+    is negative, or not below the capacity, writes nothing. Without `slots` the positions serve,
+    and the table must be as long as the capacity.
     """
     check_activations("x", x, ("batch", "tokens", "hidden"))
-    check_tensor("gain", gain, x.shape[-1:], x)
-    outputs = check_weight(weight, weight_scale, x.shape[-1], x)
-    check_tensor("bias", bias, (outputs,), x)
-    check_tensor("positions", positions, x.shape[:2], x, (torch.int64,))
+    check_parameter("gain", gain, x.shape[-1:], x)
     kv_heads, capacity, head_dim = check_caches(key_cache, value_cache, x)
-    if outputs % (kv_heads * head_dim) or outputs < 3 * kv_heads * head_dim:
+    _check_writable("key_cache", key_cache)
+    _check_writable("value_cache", value_cache)
+    rows = _check_projections(
+        x, weight, key_weight, value_weight, bias, key_bias, value_bias, kv_heads, head_dim
+    )
+    check_scale(weight_scale, weight, sum(rows))
+    check_pair("query_gain", query_gain, "key_gain", key_gain)
+    check_parameter("query_gain", query_gain, (head_dim,), x)
+    check_parameter("key_gain", key_gain, (head_dim,), x)
+    check_tensor("positions", positions, x.shape[:2], x, (torch.int64,))
+    check_tensor("slots", slots, x.shape[:2], x, (torch.int64,))
+    shortest = capacity if slots is None else 1
+    if cos_sin.ndim != 2 or cos_sin.shape[0] < shortest:
         raise ValueError(
-            f"weight must have (heads + 2 * {kv_heads}) * {head_dim} rows to match the caches, "
-            f"with heads a multiple of {kv_heads}, got {outputs}"
-        )
-    if cos_sin.ndim != 2 or cos_sin.shape[0] < capacity:
-        raise ValueError(
-            f"cos_sin must have shape [{capacity} or more, {head_dim}], got {list(cos_sin.shape)}"
+            f"cos_sin must have shape [{shortest} or more, {head_dim}], got {list(cos_sin.shape)}"
         )
     check_tensor("cos_sin", cos_sin, (cos_sin.shape[0], head_dim), x, (torch.float32,))
-    for name, cache in (("key_cache", key_cache), ("value_cache", value_cache)):
-        if any(step == 0 and n > 1 for step, n in zip(cache.stride(), cache.shape, strict=True)):
-            raise ValueError(f"{name} is written in place, so it must not be an expanded view")
 
-    tensors = (x, gain, weight, weight_scale, bias, positions, cos_sin, key_cache, value_cache)
+    if key_weight is None or value_weight is None:
+        weight, key_weight, value_weight = weight.split_with_sizes(rows)
+        bias, key_bias, value_bias = unstack(bias, rows)
+    query_scale, key_scale, value_scale = unstack(weight_scale, rows)
+    if slots is None:
+        slots, cos_sin = positions, cos_sin[:capacity]
+
+    tensors = (
+        x, gain, weight, key_weight, value_weight, query_scale, key_scale, value_scale,
+        bias, key_bias, value_bias, query_gain, key_gain,
+        positions, slots, cos_sin, key_cache, value_cache,
+    )  # fmt: skip
     if resolve_backend(backend, *tensors) == "torch":
         return _reference(*tensors, eps, interleaved)
     from mtp_kernels.triton_ops.qkv import operation
@@ -60,35 +97,82 @@ def norm_qkv_rope(
     return out
 
 
+def _check_writable(name: str, cache: Tensor) -> None:
+    strides = cache.stride()
+    if 0 in strides and any(s == 0 and n > 1 for s, n in zip(strides, cache.shape, strict=True)):
+        raise ValueError(f"{name} is written in place, so it must not be an expanded view")
+
+
+def _check_projections(
+    x: Tensor,
+    weight: Tensor,
+    key_weight: Tensor | None,
+    value_weight: Tensor | None,
+    bias: Tensor | None,
+    key_bias: Tensor | None,
+    value_bias: Tensor | None,
+    kv_heads: int,
+    head_dim: int,
+) -> tuple[int, int, int]:
+    """Check the matrices and biases in either form; return the rows of q, k and v."""
+    inputs, kv_rows = x.shape[-1], kv_heads * head_dim
+    outputs = check_matrix(weight, inputs, x)
+    check_pair("key_weight", key_weight, "value_weight", value_weight)
+    stacked = key_weight is None
+    query_rows = outputs - 2 * kv_rows if stacked else outputs
+    if query_rows % kv_rows or query_rows <= 0:
+        heads = f"(heads + 2 * {kv_heads})" if stacked else "heads"
+        raise ValueError(
+            f"weight must have {heads} * {head_dim} rows to match the caches, "
+            f"with heads a multiple of {kv_heads}, got {outputs}"
+        )
+    check_parameter("bias", bias, (outputs,), x)
+    if not stacked:
+        check_tensor("key_weight", key_weight, (kv_rows, inputs), weight)
+        check_tensor("value_weight", value_weight, (kv_rows, inputs), weight)
+        check_parameter("key_bias", key_bias, (kv_rows,), x)
+        check_parameter("value_bias", value_bias, (kv_rows,), x)
+    elif key_bias is not None or value_bias is not None:
+        raise ValueError(
+            "key_bias and value_bias must come with key_weight and value_weight, got a stacked "
+            "weight: stack the biases"
+        )
+    return query_rows, kv_rows, kv_rows
+
+
 def _reference(
     x: Tensor,
     gain: Tensor,
-    weight: Tensor,
-    weight_scale: Tensor | None,
-    bias: Tensor | None,
+    query_weight: Tensor,
+    key_weight: Tensor,
+    value_weight: Tensor,
+    query_scale: Tensor | None,
+    key_scale: Tensor | None,
+    value_scale: Tensor | None,
+    query_bias: Tensor | None,
+    key_bias: Tensor | None,
+    value_bias: Tensor | None,
+    query_gain: Tensor | None,
+    key_gain: Tensor | None,
     positions: Tensor,
+    slots: Tensor,
     cos_sin: Tensor,
     key_cache: Tensor,
     value_cache: Tensor,
     eps: float,
     interleaved: bool,
 ) -> Tensor:
-    _, kv_heads, capacity, head_dim = key_cache.shape
-    qkv = linear(torch.rms_norm(x, gain.shape, gain, eps), weight, weight_scale, bias)
-    qkv = qkv.unflatten(-1, (-1, head_dim))
-    slots = positions.clamp(0, capacity - 1)
-    rotated = _rotate(qkv[:, :, :-kv_heads], cos_sin[slots].unsqueeze(2), interleaved)
-    kept = slots == positions
-    _write(key_cache, rotated[:, :, -kv_heads:], slots, kept)
-    _write(value_cache, qkv[:, :, -kv_heads:], slots, kept)
-    return rotated[:, :, :-kv_heads]
-
-
-def _rotate(x: Tensor, cos_sin: Tensor, interleaved: bool) -> Tensor:
-    cos, sin = cos_sin.chunk(2, -1)
-    first, second = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
-    pair = (first * cos - second * sin, second * cos + first * sin)
-    return torch.stack(pair, -1 if interleaved else -2).flatten(-2).to(x.dtype)
+    capacity, head_dim = key_cache.shape[2:]
+    normed = rms_norm(x, gain, eps)
+    q = linear(normed, query_weight, query_scale, query_bias).unflatten(-1, (-1, head_dim))
+    k = linear(normed, key_weight, key_scale, key_bias).unflatten(-1, (-1, head_dim))
+    v = linear(normed, value_weight, value_scale, value_bias).unflatten(-1, (-1, head_dim))
+    angles = cos_sin[positions.clamp(0, len(cos_sin) - 1)]
+    inside = slots.clamp(0, capacity - 1)
+    kept = inside == slots
+    _write(key_cache, rotate(rms_norm(k, key_gain, eps), angles, interleaved), inside, kept)
+    _write(value_cache, v, inside, kept)
+    return rotate(rms_norm(q, query_gain, eps), angles, interleaved)
 
 
 def _write(cache: Tensor, new: Tensor, slots: Tensor, kept: Tensor) -> None:

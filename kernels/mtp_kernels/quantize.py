@@ -30,4 +30,4 @@ def quantize_rows(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 def dequantize_rows(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Return the weight in `dtype`. Scaling the product instead would overflow fp16."""
-    return weight if scale is None else (weight * scale[:, None]).to(dtype)
+    return (weight if scale is None else weight * scale[:, None]).to(dtype)

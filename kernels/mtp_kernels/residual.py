@@ -4,7 +4,7 @@ from torch import Tensor
 
 from mtp_kernels.backend import Backend, resolve_backend
 from mtp_kernels.torch_linear import linear
-from mtp_kernels.validation import check_activations, check_tensor, check_weight
+from mtp_kernels.validation import check_activations, check_parameter, check_tensor, check_weight
 
 
 def linear_residual(
@@ -23,12 +23,18 @@ def linear_residual(
     check_activations("x", x)
     outputs = check_weight(weight, weight_scale, x.shape[-1], x)
     check_tensor("residual", residual, (*x.shape[:-1], outputs), x)
-    check_tensor("bias", bias, (outputs,), x)
+    check_parameter("bias", bias, (outputs,), x)
 
     tensors = (x, weight, weight_scale, bias, residual)
     if resolve_backend(backend, *tensors) == "torch":
-        return residual + linear(x, weight, weight_scale, bias)
+        return _reference(*tensors)
     from mtp_kernels.triton_ops.residual import operation
 
     out: Tensor = operation(*tensors)
     return out
+
+
+def _reference(
+    x: Tensor, weight: Tensor, weight_scale: Tensor | None, bias: Tensor | None, residual: Tensor
+) -> Tensor:
+    return residual + linear(x, weight, weight_scale, bias)

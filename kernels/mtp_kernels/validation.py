@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_EXACT_IN_FP32 = (torch.float32, torch.float16, torch.bfloat16)
+_FLOATS = (*_EXACT_IN_FP32, torch.float64)
 
 
 def check_activations(name: str, x: Tensor, axes: tuple[str, ...] | None = None) -> None:
@@ -34,18 +35,46 @@ def check_tensor(
         raise ValueError(f"{name} must be on {like.device}, got {tensor.device}")
 
 
-def check_weight(weight: Tensor, scale: Tensor | None, inputs: int, like: Tensor) -> int:
-    """Check a weight [outputs, inputs] and its int8 scale; return the number of outputs."""
+def check_parameter(name: str, tensor: Tensor | None, shape: tuple[int, ...], like: Tensor) -> None:
+    """Check a gain or a bias, if given. Beside fp32 activations it may have 16 bits."""
+    if tensor is not None:
+        check_tensor(name, tensor, shape, like, _parameter_dtypes(like))
+
+
+def _parameter_dtypes(like: Tensor) -> tuple[torch.dtype, ...]:
+    return _EXACT_IN_FP32 if like.dtype == torch.float32 else (like.dtype,)
+
+
+def check_pair(name: str, tensor: Tensor | None, other_name: str, other: Tensor | None) -> None:
+    """Check that two optional arguments are given together or not at all."""
+    if (tensor is None) != (other is None):
+        given = other_name if tensor is None else name
+        raise ValueError(f"{name} and {other_name} must be given together, got only {given}")
+
+
+def check_matrix(weight: Tensor, inputs: int, like: Tensor) -> int:
+    """Check a weight [outputs, inputs]; return the number of outputs."""
     if weight.ndim != 2 or weight.shape[0] == 0:
         raise ValueError(f"weight must have shape [outputs, {inputs}], got {list(weight.shape)}")
+    outputs = weight.shape[0]
+    check_tensor("weight", weight, (outputs, inputs), like, (*_parameter_dtypes(like), torch.int8))
+    return outputs
+
+
+def check_scale(scale: Tensor | None, weight: Tensor, outputs: int) -> None:
+    """Check the scale [outputs] that an int8 weight needs, and no other may have."""
     if (weight.dtype == torch.int8) != (scale is not None):
         raise ValueError(
             "weight_scale must be given exactly when weight is int8, got a "
             f"{weight.dtype} weight and {'no' if scale is None else 'a'} weight_scale"
         )
-    outputs = weight.shape[0]
-    check_tensor("weight", weight, (outputs, inputs), like, (like.dtype, torch.int8))
-    check_tensor("weight_scale", scale, (outputs,), like, (torch.float32,))
+    check_tensor("weight_scale", scale, (outputs,), weight, (torch.float32,))
+
+
+def check_weight(weight: Tensor, scale: Tensor | None, inputs: int, like: Tensor) -> int:
+    """Check a weight [outputs, inputs] and its int8 scale; return the number of outputs."""
+    outputs = check_matrix(weight, inputs, like)
+    check_scale(scale, weight, outputs)
     return outputs
 
 

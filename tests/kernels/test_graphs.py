@@ -17,7 +17,7 @@ def test_opcheck(stage, options, triton_device):
     settings = {"device": triton_device, "int8": options, "options": options, "capacity": 8}
     example = make_example(stage, SHAPE, 2, 2, dtype=torch.float32, **settings)
     operation = import_module(f"mtp_kernels.triton_ops.{STAGES[stage][1]}").operation
-    torch.library.opcheck(operation, (), example.arguments)
+    torch.library.opcheck(operation, tuple(example.backend_arguments().values()))
 
 
 def test_every_operation_compiles_into_one_graph(backend, device):

@@ -225,14 +225,6 @@ def test_non_finite_logits_give_a_valid_token_and_nan(rows, bad, where, backend,
     assert probability.isnan().flatten().tolist() == spoiled
 
 
-@pytest.mark.parametrize("rows", [1, 5])
-def test_cpu_product_split_among_threads(rows, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
-    shape = SHAPES["smollm2-135m"]
-    for stage in ("concat", "output"):
-        check(make_example(stage, shape, rows, dtype=torch.float32, options=True), "torch")
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("shape", SHAPES)

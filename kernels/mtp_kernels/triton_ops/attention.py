@@ -173,7 +173,17 @@ def _empty_result(q: Tensor, *_: object) -> Tensor:
 
 
 @torch.library.custom_op("mtp_kernels::cache_attention", mutates_args=())
-def operation(q: Tensor, key_cache: Tensor, value_cache: Tensor, positions: Tensor) -> Tensor:
+def operation(
+    q: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    positions: Tensor,
+    verified: Tensor | None,
+    mask: Tensor | None,
+    window: int | None,
+) -> Tensor:
+    if mask is not None or window is not None:
+        raise NotImplementedError("the kernel takes neither a window nor a tree")
     with launching_on(q):
         return launch(q, key_cache, value_cache, positions)
 

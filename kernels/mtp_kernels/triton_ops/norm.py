@@ -39,8 +39,8 @@ def norm_block(size: int) -> int:
     return int(min(triton.next_power_of_2(size), 4096))
 
 
-def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    """Normalise `x` [rows, size], whose last stride, like `gain`'s, is 1."""
+def rms_norm(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
+    """Normalise `x` [rows, size], whose last stride, like `gain`'s, is 1. No gain means a copy."""
     rows, size = x.shape
     out = torch.empty_like(x, memory_format=torch.contiguous_format)
     rms_norm_kernel[(rows,)](

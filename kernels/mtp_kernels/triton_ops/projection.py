@@ -7,12 +7,11 @@ in that same loop and applied to the fp32 sums afterwards, so the weight never w
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mtp_kernels.quantize import dequantize_rows
+from mtp_kernels.torch_linear import linear
 from mtp_kernels.triton_ops.layout import as_rows, unit_stride
 from mtp_kernels.triton_ops.norm import rms_norm
 from mtp_kernels.triton_ops.runtime import COMPILER_OPTIONS, register_option
@@ -197,7 +196,9 @@ def projection_arguments(
     }
 
 
-def library_linear(x: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor:
+def library_linear(
+    x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None = None
+) -> Tensor:
     """Multiply with cuBLAS, in `x`'s dtype even under autocast, as the kernels do."""
     with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-        return F.linear(x, dequantize_rows(weight, scale, x.dtype))
+        return linear(x, weight, scale, bias)

@@ -1,11 +1,13 @@
 """`norm_qkv_rope`: each program takes whole RoPE pairs, and stores them where they belong."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mtp_kernels.triton_ops.layout import cache_arguments, unit_stride
+from mtp_kernels.triton_ops.layout import cache_arguments, restack, unit_stride
 from mtp_kernels.triton_ops.projection import (
     project,
     projection_arguments,
@@ -157,33 +159,38 @@ def _empty_queries(x: Tensor, weight: Tensor, key_cache: Tensor) -> Tensor:
 def operation(
     x: Tensor,
     gain: Tensor,
-    weight: Tensor,
-    weight_scale: Tensor | None,
-    bias: Tensor | None,
+    query_weight: Tensor,
+    key_weight: Tensor,
+    value_weight: Tensor,
+    query_scale: Tensor | None,
+    key_scale: Tensor | None,
+    value_scale: Tensor | None,
+    query_bias: Tensor | None,
+    key_bias: Tensor | None,
+    value_bias: Tensor | None,
+    query_gain: Tensor | None,
+    key_gain: Tensor | None,
     positions: Tensor,
+    slots: Tensor,
     cos_sin: Tensor,
     key_cache: Tensor,
     value_cache: Tensor,
     eps: float,
     interleaved: bool,
 ) -> Tensor:
+    if query_gain is not None or not torch.equal(slots, positions):
+        raise NotImplementedError("the kernel takes neither q/k norms nor slots")
+    weight = restack(query_weight, key_weight, value_weight)
+    assert weight is not None
     with launching_on(x):
         return launch(
-            x, gain, weight, weight_scale, bias, positions, cos_sin, key_cache, value_cache,
+            x, gain, weight, restack(query_scale, key_scale, value_scale),
+            restack(query_bias, key_bias, value_bias), positions, cos_sin, key_cache, value_cache,
             eps, interleaved,
         )  # fmt: skip
 
 
 @operation.register_fake
-def _fake(
-    x: Tensor,
-    gain: Tensor,
-    weight: Tensor,
-    weight_scale: Tensor | None,
-    bias: Tensor | None,
-    positions: Tensor,
-    cos_sin: Tensor,
-    key_cache: Tensor,
-    *_: object,
-) -> Tensor:
-    return _empty_queries(x, weight, key_cache)
+def _fake(x: Tensor, gain: Tensor, query_weight: Tensor, *rest: Any) -> Tensor:
+    head_dim = rest[-3].shape[-1]
+    return x.new_empty(*x.shape[:2], query_weight.shape[0] // head_dim, head_dim)

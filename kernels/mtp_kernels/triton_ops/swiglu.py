@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mtp_kernels.triton_ops.layout import restack
 from mtp_kernels.triton_ops.projection import (
     project,
     projection_arguments,
@@ -74,10 +75,24 @@ def _empty_result(x: Tensor, gain: Tensor, weight: Tensor, *_: object) -> Tensor
 
 @torch.library.custom_op("mtp_kernels::norm_swiglu", mutates_args=())
 def operation(
-    x: Tensor, gain: Tensor, weight: Tensor, weight_scale: Tensor | None, eps: float
+    x: Tensor,
+    gain: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    gate_scale: Tensor | None,
+    up_scale: Tensor | None,
+    gate_bias: Tensor | None,
+    up_bias: Tensor | None,
+    eps: float,
 ) -> Tensor:
+    if gate_bias is not None or up_bias is not None:
+        raise NotImplementedError("the kernel takes no biases")
+    weight = restack(gate_weight, up_weight)
+    assert weight is not None
     with launching_on(x):
-        return launch(x, gain, weight, weight_scale, eps)
+        return launch(x, gain, weight, restack(gate_scale, up_scale), eps)
 
 
-operation.register_fake(_empty_result)
+@operation.register_fake
+def _fake(x: Tensor, gain: Tensor, gate_weight: Tensor, *_: object) -> Tensor:
+    return x.new_empty(*x.shape[:-1], gate_weight.shape[0])

@@ -1,8 +1,10 @@
 """Example calls of every operation, on seeded random tensors of a model's shape."""
 
+import inspect
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -56,6 +58,13 @@ class Example:
         """Call the Triton launcher, with the given tiles or else the table's."""
         module = import_module(f"mtp_kernels.triton_ops.{STAGES[self.stage][1]}")
         return module.launch(**self.arguments, tiles=tiles)
+
+    def backend_arguments(self) -> dict[str, Any]:
+        """Return what the public operation hands to a back end, by name."""
+        module = import_module(f"mtp_kernels.{STAGES[self.stage][1]}")
+        names = inspect.signature(module._reference).parameters
+        with mock.patch.object(module, "_reference", lambda *values: values):
+            return dict(zip(names, self.run("torch"), strict=True))
 
     def streamed(self) -> list[Tensor]:
         """Return the tensors whose reading bounds the call's time: the weight, or the caches."""
