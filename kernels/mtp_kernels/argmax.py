@@ -39,8 +39,13 @@ def norm_argmax(
         raise ValueError(f"logit_cap must be positive and finite, or None, got {logit_cap}")
 
     tensors = (x, gain, weight, weight_scale, token_ids)
-    if resolve_backend(backend, *tensors) == "torch":
+    path = resolve_backend(backend, *tensors)
+    if path == "torch":
         return _reference(*tensors, eps, logit_scale, logit_cap)
+    if path == "cpu":
+        from mtp_kernels.cpu_ops.argmax import run
+
+        return run(*tensors, eps, logit_scale, logit_cap)
     from mtp_kernels.triton_ops.argmax import operation
 
     out: tuple[Tensor, Tensor, Tensor] = operation(*tensors, eps, logit_scale, logit_cap)

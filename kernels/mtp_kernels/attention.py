@@ -47,8 +47,13 @@ def cache_attention(
         check_tensor("mask", mask, (*q.shape[:2], drafts), q, (torch.bool,))
 
     tensors = (q, key_cache, value_cache, positions, verified, mask)
-    if resolve_backend(backend, *tensors) == "torch":
+    path = resolve_backend(backend, *tensors)
+    if path == "torch":
         return _reference(*tensors, window)
+    if path == "cpu":
+        from mtp_kernels.cpu_ops.attention import run
+
+        return run(*tensors, window)
     from mtp_kernels.triton_ops.attention import operation
 
     out: Tensor = operation(*tensors, window)

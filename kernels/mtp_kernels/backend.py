@@ -1,14 +1,19 @@
-"""Choosing between the Triton kernels and the torch path."""
+"""Choosing among the Triton kernels, the CPU kernels and the torch path."""
 
+import warnings
+from functools import cache
 from importlib.util import find_spec
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-Backend = Literal["auto", "triton", "torch"]
+Backend = Literal["auto", "triton", "cpu", "torch"]
+Path = Literal["triton", "cpu", "torch"]
 
 _HAS_TRITON = find_spec("triton") is not None
+_HAS_NUMBA = find_spec("numba") is not None
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:
@@ -16,34 +21,39 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
-def resolve_backend(backend: Backend, *tensors: Tensor | None) -> Literal["triton", "torch"]:
+def resolve_backend(backend: Backend, *tensors: Tensor | None) -> Path:
     """Name the path that serves these tensors; the activations come first, `None` is skipped.
 
-    "auto" means Triton on a GPU wherever it can run, and torch otherwise. "triton" raises a
-    ValueError where it cannot run.
+    "auto" means the device's kernels wherever they can run, and torch otherwise. "triton" and
+    "cpu" raise a ValueError where they cannot. The CPU kernels are compiled when first chosen.
     """
     if backend == "torch":
         return "torch"
-    if backend not in ("auto", "triton"):
-        raise ValueError(f"backend must be 'auto', 'triton' or 'torch', got {backend!r}")
+    if backend not in ("auto", "triton", "cpu"):
+        raise ValueError(f"backend must be one of {get_args(Backend)}, got {backend!r}")
     given = [t for t in tensors if t is not None]
     if backend == "auto":
-        on_gpu = len(given) > 0 and all(t.is_cuda for t in given)
-        return "triton" if on_gpu and _obstacle(given) is None else "torch"
-    obstacle = _obstacle(given)
-    if obstacle is not None:
-        raise ValueError(f"backend='triton' {obstacle}, or use backend='auto'")
-    return "triton"
+        if not given or not (given[0].is_cpu or given[0].is_cuda):
+            return "torch"
+        path: Path = "cpu" if given[0].is_cpu else "triton"
+        return "torch" if obstacle(path, given) else path
+    if cause := obstacle(backend, given):
+        raise ValueError(f"backend={backend!r} {cause}, or use backend='auto'")
+    return backend
 
 
-def _obstacle(tensors: list[Tensor]) -> str | None:
-    """Say why Triton cannot serve these tensors and what to do, or return None if it can."""
-    if not _HAS_TRITON:
-        return "needs the triton package: install it"
+def obstacle(path: Path, tensors: list[Tensor]) -> str | None:
+    """Say why a path's kernels cannot serve these tensors and what to do, or return None."""
     if needs_grad(*tensors):
         return "has no gradients, and an input requires them: call it under torch.no_grad()"
     if any(t.dtype == torch.float64 for t in tensors):
         return "does not take float64: cast to float32, float16 or bfloat16"
+    return _cpu_obstacle(tensors) if path == "cpu" else _triton_obstacle(tensors)
+
+
+def _triton_obstacle(tensors: list[Tensor]) -> str | None:
+    if not _HAS_TRITON:
+        return "needs the triton package: install it"
     for tensor in tensors:
         if tensor.dtype in (torch.float16, torch.bfloat16) and tensors[0].dtype == torch.float32:
             return (
@@ -62,3 +72,40 @@ def _is_interpreted() -> bool:
     from mtp_kernels.triton_ops.runtime import INTERPRETED
 
     return INTERPRETED
+
+
+def _cpu_obstacle(tensors: list[Tensor]) -> str | None:
+    if not _HAS_NUMBA:
+        return "needs the numba package: install it"
+    # The kernels read memory by address, which torch can neither trace nor transform.
+    if (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    ):
+        return "can't be traced or transformed: call it eagerly"
+    for tensor in tensors:
+        if not tensor.is_cpu or type(tensor) not in (Tensor, torch.nn.Parameter):
+            return (
+                f"needs plain tensors on a CPU, got a {type(tensor).__name__} on {tensor.device}: "
+                "move it there"
+            )
+    return _cpu_build_failure()
+
+
+@cache
+def _cpu_build_failure() -> str | None:
+    try:
+        from mtp_kernels.cpu_ops.runtime import runtime
+
+        runtime()
+    except Exception as error:  # Numba, LLVM and the loader each raise their own.
+        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        warnings.warn(
+            f"The CPU kernels failed to build ({cause}), so torch's slower operations are used. "
+            "Try reinstalling numba.",
+            stacklevel=1,
+        )
+        return f"failed to build ({cause}): reinstall numba"
+    return None

@@ -37,8 +37,13 @@ def norm_concat_linear(
     check_tensor("positions", positions, embeds.shape[:-1], embeds, (torch.int64, torch.int32))
 
     tensors = (embeds, hidden, embed_gain, hidden_gain, weight, weight_scale, positions)
-    if resolve_backend(backend, *tensors) == "torch":
+    path = resolve_backend(backend, *tensors)
+    if path == "torch":
         return _reference(*tensors, eps)
+    if path == "cpu":
+        from mtp_kernels.cpu_ops.concat import run
+
+        return run(*tensors, eps)
     from mtp_kernels.triton_ops.concat import operation
 
     out: Tensor = operation(*tensors, eps)

@@ -28,8 +28,13 @@ def norm_linear(
     check_parameter("bias", bias, (outputs,), x)
 
     tensors = (x, gain, weight, weight_scale, bias)
-    if resolve_backend(backend, *tensors) == "torch":
+    path = resolve_backend(backend, *tensors)
+    if path == "torch":
         return _reference(*tensors, eps)
+    if path == "cpu":
+        from mtp_kernels.cpu_ops.linear import run
+
+        return run(*tensors, eps)
     from mtp_kernels.triton_ops.linear import operation
 
     out: tuple[Tensor, Tensor] = operation(*tensors, eps)

@@ -89,8 +89,13 @@ def norm_qkv_rope(
         bias, key_bias, value_bias, query_gain, key_gain,
         positions, slots, cos_sin, key_cache, value_cache,
     )  # fmt: skip
-    if resolve_backend(backend, *tensors) == "torch":
+    path = resolve_backend(backend, *tensors)
+    if path == "torch":
         return _reference(*tensors, eps, interleaved)
+    if path == "cpu":
+        from mtp_kernels.cpu_ops.qkv import run
+
+        return run(*tensors, eps, interleaved)
     from mtp_kernels.triton_ops.qkv import operation
 
     out: Tensor = operation(*tensors, eps, interleaved)

@@ -26,8 +26,13 @@ def linear_residual(
     check_parameter("bias", bias, (outputs,), x)
 
     tensors = (x, weight, weight_scale, bias, residual)
-    if resolve_backend(backend, *tensors) == "torch":
+    path = resolve_backend(backend, *tensors)
+    if path == "torch":
         return _reference(*tensors)
+    if path == "cpu":
+        from mtp_kernels.cpu_ops.residual import run
+
+        return run(*tensors)
     from mtp_kernels.triton_ops.residual import operation
 
     out: Tensor = operation(*tensors)

@@ -55,8 +55,13 @@ def norm_swiglu(
     gate_scale, up_scale = unstack(weight_scale, (width, width))
 
     tensors = (x, gain, weight, up_weight, gate_scale, up_scale, bias, up_bias)
-    if resolve_backend(backend, *tensors) == "torch":
+    path = resolve_backend(backend, *tensors)
+    if path == "torch":
         return _reference(*tensors, eps)
+    if path == "cpu":
+        from mtp_kernels.cpu_ops.swiglu import run
+
+        return run(*tensors, eps)
     from mtp_kernels.triton_ops.swiglu import operation
 
     out: Tensor = operation(*tensors, eps)

@@ -1,0 +1,74 @@
+"""What each thread runs: its share of every step's jobs, and then whatever others have left.
+
+A step ends when its jobs are done, not when the threads have met. So the run is right, and never
+waits for ever, however few of the threads really start.
+"""
+
+from mtp_kernels.cpu_ops.argmax import best_job, count_best_jobs
+from mtp_kernels.cpu_ops.attention import attention_job, count_attention_jobs
+from mtp_kernels.cpu_ops.linear import count_linear_jobs, linear_job
+from mtp_kernels.cpu_ops.memory import (
+    atomic_add,
+    atomic_load,
+    call_address,
+    integers,
+    pause,
+    reader,
+)
+from mtp_kernels.cpu_ops.operands import BEST, LINEAR, QKV, RUN, SWIGLU, header_at
+from mtp_kernels.cpu_ops.processor import kernel
+from mtp_kernels.cpu_ops.qkv import count_qkv_jobs, qkv_job
+from mtp_kernels.cpu_ops.swiglu import count_swiglu_jobs, swiglu_job
+
+_run_at = reader(RUN)
+_SPINS = 2000  # some tens of microseconds; after that, the awaited thread may need this core
+
+
+@kernel
+def _count_jobs(step: int, threads: int) -> int:
+    name = header_at(step).kernel
+    if name == LINEAR:
+        return count_linear_jobs(step)
+    if name == SWIGLU:
+        return count_swiglu_jobs(step)
+    if name == QKV:
+        return count_qkv_jobs(step)
+    return count_best_jobs(step) if name == BEST else count_attention_jobs(step, threads)
+
+
+@kernel
+def work(thread: int, address: int) -> None:
+    run = _run_at(address)
+    threads, scratch = run.threads, run.scratch + thread * run.scratch_stride
+    for index in range(run.count):
+        step = integers(run.steps)[index]
+        name, jobs, previous = header_at(step).kernel, _count_jobs(step, threads), -1
+        finished = run.counters + threads * run.line + 8 * index
+        for turn in range(threads):
+            owner, done = (thread + turn) % threads, 0
+            taken = run.counters + owner * run.line + 8 * index
+            first, stop = jobs * owner // threads, jobs * (owner + 1) // threads
+            while first + atomic_load(taken) < stop:
+                job = first + atomic_add(taken, 1)
+                if job >= stop:
+                    break
+                if name == LINEAR:
+                    linear_job(step, job, jobs, previous, scratch)
+                elif name == SWIGLU:
+                    swiglu_job(step, job, jobs, previous, scratch)
+                elif name == QKV:
+                    qkv_job(step, job, jobs, previous, scratch)
+                elif name == BEST:
+                    best_job(step, job)
+                else:
+                    attention_job(step, job, threads, scratch, run.shared)
+                previous, done = job, done + 1
+            if done and atomic_add(finished, done) + done == jobs:
+                break
+        spins = 0
+        while atomic_load(finished) < jobs:
+            spins += 1
+            if spins < _SPINS:
+                pause()
+            else:
+                call_address(run.give_way)
