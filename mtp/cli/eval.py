@@ -32,7 +32,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         type=_methods,
         metavar="A,B,...",
         help=f"out of {FORMS}. `head` is ours without lookup, and N is the number of drafts "
-        "(default: plain,ours,lookup:3,lookup:10, and use_mtp for a native head)",
+        "(default: plain,ours,ours:0,lookup:3,lookup:10, and use_mtp for a native head)",
     )
     add("--assistant", metavar="MODEL", help="a small model for transformers to draft with")
     add(

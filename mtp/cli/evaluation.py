@@ -17,6 +17,7 @@ from mtp.cli.base_model import load_base
 from mtp.cli.options import generate_options
 from mtp.evaluate import prompts, table
 from mtp.evaluate.comparison import WARM_UP_PROMPT, Comparison
+from mtp.evaluate.compiled import with_compilation
 from mtp.evaluate.environment import environment
 from mtp.evaluate.methods import OTHER_CONVENTIONS, Method, with_head, with_transformers
 from mtp.evaluate.names import OURS, MethodName
@@ -61,7 +62,7 @@ class Evaluation:
         if arguments.conventions:
             names += _CONVENTIONS
         elif not names:
-            names += map(MethodName.parse, ("plain", "ours", "lookup:3", "lookup:10"))
+            names += map(MethodName.parse, ("plain", "ours", "ours:0", "lookup:3", "lookup:10"))
             if declared_layers(self.base.config.to_dict()):
                 names.append(MethodName("use_mtp"))
         if arguments.assistant:
@@ -72,6 +73,8 @@ class Evaluation:
         if name.family in OURS:
             head = load_head(self.base, self._arguments.head, self._arguments.backend)
             return with_head(name, self.base, head)
+        if name.family == "compiled":
+            return with_compilation(name, self.base)
         speculation: dict[str, Any] = {}
         if name.family == "lookup":
             keys = "prompt_lookup_num_tokens", "max_matching_ngram_size"

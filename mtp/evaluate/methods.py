@@ -30,6 +30,8 @@ class Trial:
     first_token_seconds: float
     passes: int  # Of the base, counted once for each row that was still writing.
     stats: dict[str, Any] = field(default_factory=dict)
+    # Those that came at `first_token_seconds`, if not one a row: a peer drafts in its first pass.
+    first_tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -41,23 +43,26 @@ class Method:
 
 def with_transformers(name: MethodName, base: PreTrainedModel, **speculation: Any) -> Method:
     """`base.generate`, with the arguments that switch a peer on."""
+    return Method(name, lambda rows, options: timed_generate(base, rows, options, **speculation))
+
+
+def timed_generate(
+    base: PreTrainedModel, rows: Sequence[list[int]], options: Mapping[str, Any], **speculation: Any
+) -> Trial:
     generative: Any = base
-
-    def decode(rows: Sequence[list[int]], options: Mapping[str, Any]) -> Trial:
-        inputs, clock = _padded(rows, base), _Clock()
-        sequences = generative.generate(**inputs, **options, **speculation, streamer=clock)
-        texts = _new_tokens(sequences, rows, base)
-        # transformers speculates on one row only, and streams once for each pass.
-        passes = clock.puts if speculation else sum(map(len, texts))
-        return Trial(texts, clock.elapsed(), clock.first_token_seconds, passes)
-
-    return Method(name, decode)
+    inputs, clock = _padded(rows, base), _Clock()
+    sequences = generative.generate(**inputs, **options, **speculation, streamer=clock)
+    texts = _new_tokens(sequences, rows, base)
+    # transformers speculates on one row only, and streams once for each pass.
+    passes = clock.puts if speculation else sum(map(len, texts))
+    first_tokens = min(clock.first_tokens, len(texts[0])) if speculation else None
+    return Trial(texts, clock.elapsed(), clock.first_token_seconds, passes, {}, first_tokens)
 
 
 def with_head(name: MethodName, base: PreTrainedModel, head: Head) -> Method:
     """`mtp.generate`. A head learns from its calls, so each method needs one of its own."""
-    if name.convention:
-        head = _under(head, OTHER_CONVENTIONS[name.convention])
+    if convention := OTHER_CONVENTIONS.get(name.variant or ""):
+        head = _under(head, convention)
     depth: int | Literal["auto"] = name.numbers[0] if name.numbers else "auto"
 
     def decode(rows: Sequence[list[int]], options: Mapping[str, Any]) -> Trial:
@@ -90,13 +95,13 @@ class _Clock:
     """A streamer that notes when tokens come. Its first call holds the prompt."""
 
     def __init__(self) -> None:
-        self.puts, self.first_token_seconds = -1, 0.0
+        self.puts, self.first_tokens, self.first_token_seconds = -1, 0, 0.0
         self._start = time.perf_counter()
 
-    def put(self, _: Tensor) -> None:
+    def put(self, tokens: Tensor) -> None:
         self.puts += 1
         if self.puts == 1:
-            self.first_token_seconds = self.elapsed()
+            self.first_tokens, self.first_token_seconds = tokens.numel(), self.elapsed()
 
     def end(self) -> None:
         pass

@@ -6,16 +6,17 @@ from dataclasses import dataclass
 OURS = ("ours", "head")
 _COUNT = "[1-9][0-9]*"
 _NAME = re.compile(
-    rf"plain|assistant|use_mtp|(ours|head)(:(0|{_COUNT}))?|lookup:{_COUNT}(:{_COUNT})?"
+    rf"plain|compiled|assistant|use_mtp|(ours|head)(:(0|{_COUNT}))?|lookup:{_COUNT}(:{_COUNT})?"
 )
-FORMS = "plain, ours, ours:N, head, head:N, lookup:N, lookup:N:NGRAM, assistant, use_mtp"
+FORMS = "plain, ours, ours:N, head, head:N, compiled, lookup:N, lookup:N:NGRAM, assistant, use_mtp"
 
 
 @dataclass(frozen=True)
 class MethodName:
     family: str
     numbers: tuple[int, ...] = ()
-    convention: str | None = None
+    variant: str | None = None  # Such as a head's convention, or a precision.
+    group: str | None = None  # Ours is compared with the best of each group; by default, a family.
 
     @classmethod
     def parse(cls, text: str) -> "MethodName":
@@ -26,4 +27,4 @@ class MethodName:
 
     def __str__(self) -> str:
         name = ":".join(map(str, (self.family, *self.numbers)))
-        return f"{name}/{self.convention}" if self.convention else name
+        return f"{name}/{self.variant}" if self.variant else name

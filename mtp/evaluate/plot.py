@@ -12,7 +12,7 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from mtp.evaluate.text import conditions, printable
 
 _OUR_COLOURS = ("#0b7a5b", "#56b894", "#a5dcc4", "#2f6fb3", "#8fb8e0")
-_PEER_COLOURS = ("#8a94a3", "#c3c9d2", "#d99a3d", "#a678b8", "#5b6472")
+_PEER_COLOURS = ("#8a94a3", "#c3c9d2", "#d99a3d", "#a678b8", "#5b6472", "#ecc68c", "#cdb0d9")
 _INK, _FAINT = "#1f2933", "#6b7480"
 _MOST_CATEGORIES = 12
 _FEWEST_DRAFTS = 20  # A position with fewer has no share worth drawing.
@@ -76,7 +76,7 @@ def _draw_speed(axes: Axes, report: Mapping[str, Any], colours: Mapping[str, str
     if len(groups) * max(map(len, names)) > 105:
         axes.tick_params("x", labelrotation=30)
     axes.get_xticklabels()[0].set_fontweight("bold")
-    headroom = 1.22 if len(colours) < 4 else 1.34  # For a legend of one row, or more.
+    headroom = 1.22 + 0.12 * (len(colours) // 4)  # For the legend's rows.
     axes.set(xlim=(-0.55, len(groups) - 0.45), ylim=(0, max(highest, is_relative) * headroom))
     legend = axes.legend(loc="upper left", ncols=4, fontsize=9, edgecolor="none", framealpha=1)
     legend.set_in_layout(False)
@@ -110,11 +110,12 @@ def _style(axes: Axes, title: str) -> None:
 
 def _label(name: str) -> str:
     """Spell a method out for a reader who hasn't seen the command."""
-    name, _, convention = name.partition("/")
+    name, _, variant = name.partition("/")
     family, *numbers = name.split(":")
     words = {"ours": "fused-mtp", "head": "head alone", "lookup": "prompt lookup"}
+    words["compiled"] = "static cache, torch.compile"
     parts = [words.get(family, family)]
     if numbers:
         parts.append({"0": "drafts off", "1": "1 draft"}.get(numbers[0], f"{numbers[0]} drafts"))
     parts += [f"{size}-grams" for size in numbers[1:]]
-    return ", ".join(filter(None, [*parts, convention]))
+    return ", ".join(filter(None, [*parts, variant.replace("+", ", ")]))

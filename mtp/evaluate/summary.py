@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -14,6 +14,8 @@ FORMAT_VERSION = 1
 _RESAMPLES = 2000
 
 Run = Mapping[str, Any]
+# Gives the tokens and seconds of the part of a trial that a rate covers.
+Span = Callable[[Mapping[str, Any]], tuple[int, float]]
 
 
 def summarise(runs: Sequence[Run], names: Sequence[MethodName], is_greedy: bool) -> dict[str, Any]:
@@ -22,7 +24,8 @@ def summarise(runs: Sequence[Run], names: Sequence[MethodName], is_greedy: bool)
         return {
             "prompts": sum(len(run["prompts"]) for run in runs),
             "methods": methods,
-            "against_peers": _against_peers(runs, names, methods),
+            "against_peers": _against_peers(runs, names),
+            "against_no_drafts": _against_no_drafts(runs, names),
         }
 
     categories = dict.fromkeys(run["category"] for run in runs)
@@ -46,8 +49,12 @@ def _figures(runs: Sequence[Run], method: MethodName, is_greedy: bool) -> dict[s
     )
     return {
         "tokens": tokens,
-        "tokens_per_second": tokens / sum(trial["seconds"] for trial in trials),
-        "speed_up": _ratio(runs, name, "plain") if has_plain else None,
+        "tokens_per_second": _rate(runs, name, _whole),
+        "speed_up": _ratio(runs, name, "plain", _whole) if has_plain else None,
+        "after_first_token": {
+            "tokens_per_second": _rate(runs, name, _after_first),
+            "speed_up": _ratio(runs, name, "plain", _after_first) if has_plain else None,
+        },
         "tokens_per_pass": tokens / sum(trial["passes"] for trial in trials),
         "first_token_seconds": statistics.median(t["first_token_seconds"] for t in trials),
         "differing_prompts": _differing(runs, name) if has_plain and should_be_equal else None,
@@ -60,29 +67,56 @@ def _figures(runs: Sequence[Run], method: MethodName, is_greedy: bool) -> dict[s
     }
 
 
-def _against_peers(
-    runs: Sequence[Run], names: Sequence[MethodName], figures: Mapping[str, Any]
-) -> list[dict[str, Any]]:
+def _against_peers(runs: Sequence[Run], names: Sequence[MethodName]) -> list[dict[str, Any]]:
     """Compare the first of our methods with the fastest setting of each peer."""
     ours = next((str(name) for name in names if name.family in OURS), None)
-    if ours is None:
-        return []
-    peers = [name for name in names if name.family not in ("plain", *OURS)]
-    ratios = []
-    for family in dict.fromkeys(name.family for name in peers):
-        settings = [str(name) for name in peers if name.family == family]
-        best = max(settings, key=lambda name: figures[name]["tokens_per_second"])
-        ratios.append({"method": ours, "peer": best, "among": settings} | _ratio(runs, ours, best))
-    return ratios
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        if name.family not in ("plain", *OURS):
+            groups.setdefault(name.group or name.family, []).append(str(name))
+    return [_against(runs, ours, settings) for settings in groups.values()] if ours else []
 
 
-def _ratio(runs: Sequence[Run], name: str, other: str) -> dict[str, Any]:
+def _against_no_drafts(runs: Sequence[Run], names: Sequence[MethodName]) -> list[dict[str, Any]]:
+    """Tell what drafting gains from what our passes of the base do."""
+    ours = [name for name in names if name.family in OURS]
+    plain = {name.variant: str(name) for name in ours if name.numbers == (0,)}
+    drafting = [name for name in ours if name.numbers != (0,) and name.variant in plain]
+    return [_against(runs, str(name), [plain[name.variant]]) for name in drafting]
+
+
+def _against(runs: Sequence[Run], name: str, settings: list[str]) -> dict[str, Any]:
+    """Each rate has its own best setting."""
+
+    def by(span: Span) -> dict[str, Any]:
+        best = max(settings, key=lambda setting: _rate(runs, setting, span) or 0)
+        ratio = _ratio(runs, name, best, span)
+        return {"peer": best, **ratio} if ratio else {}
+
+    later = by(_after_first) or None
+    return {"method": name, "among": settings, **by(_whole), "after_first_token": later}
+
+
+def _whole(trial: Mapping[str, Any]) -> tuple[int, float]:
+    return _tokens(trial), trial["seconds"]
+
+
+def _after_first(trial: Mapping[str, Any]) -> tuple[int, float]:
+    tokens = _tokens(trial) - (trial["first_tokens"] or len(trial["texts"]))
+    return tokens, trial["seconds"] - trial["first_token_seconds"] if tokens else 0.0
+
+
+def _rate(runs: Sequence[Run], name: str, span: Span) -> float | None:
+    tokens, seconds = map(sum, zip(*(span(run["trials"][name]) for run in runs), strict=True))
+    return tokens / seconds if seconds > 0 else None
+
+
+def _ratio(runs: Sequence[Run], name: str, other: str, span: Span) -> dict[str, Any] | None:
     """Divide two rates, with a 95% interval from resampling the batches, each with both trials."""
-    pairs = [[run["trials"][method] for method in (name, other)] for run in runs]
-    counts = torch.tensor(
-        [[(_tokens(trial), trial["seconds"]) for trial in pair] for pair in pairs],
-        dtype=torch.float64,
-    )
+    if not (_rate(runs, name, span) and _rate(runs, other, span)):
+        return None
+    pairs = [[span(run["trials"][method]) for method in (name, other)] for run in runs]
+    counts = torch.tensor(pairs, dtype=torch.float64)
 
     def ratio(counts: torch.Tensor) -> torch.Tensor:
         totals = counts.sum(-3)
@@ -93,7 +127,8 @@ def _ratio(runs: Sequence[Run], name: str, other: str) -> dict[str, Any]:
     if len(runs) > 1:
         generator = torch.Generator().manual_seed(0)
         picks = torch.randint(len(runs), (_RESAMPLES, len(runs)), generator=generator)
-        interval = ratio(counts[picks]).quantile(counts.new_tensor([0.025, 0.975])).tolist()
+        # A resample has no rate after the first token if all of its texts end there.
+        interval = ratio(counts[picks]).nanquantile(counts.new_tensor([0.025, 0.975])).tolist()
     return {"ratio": float(ratio(counts)), "interval": interval}
 
 

@@ -11,12 +11,20 @@ from rich.text import Text
 from mtp.evaluate.text import conditions, printable
 
 _POSITIONS = 3  # The JSON has them all.
-_COLUMNS = ("Tokens\n/s", "Speed-up\n(95% range)", "Tokens\n/pass", "Accepted at\n1, 2, 3 (%)")
+_WIDEST = 160
+_COLUMNS = (
+    *("Tokens\n/s", "Speed-up\n(95% range)", "After\nfirst", "Tokens\n/pass"),
+    *("Accepted at\n1, 2, 3 (%)", "First\nms", "Equal"),
+)
 
 
 def show(report: Mapping[str, Any], console: Console) -> None:
     console.print(_literal(f"{report['settings']['model']}: {conditions(report)}"), soft_wrap=True)
-    console.print(_table(report))
+    table = _table(report)
+    if not console.is_terminal:  # A file has no edge at which to fold a long name.
+        unbounded = console.options.update(max_width=_WIDEST)
+        table.width = console.measure(table, options=unbounded).maximum
+    console.print(table, crop=False)
     for note in _notes(report):
         console.print(_literal(note), soft_wrap=True)
 
@@ -28,7 +36,7 @@ def _literal(text: str, style: str = "") -> Text:
 def _table(report: Mapping[str, Any]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False, padding=(0, 1, 0, 0))
     table.add_column(overflow="fold")
-    for title in (*_COLUMNS, "First\nms", "Equal"):
+    for title in _COLUMNS:
         table.add_column(title, justify="right", no_wrap=True)
     categories = report["categories"] if len(report["categories"]) > 1 else {}
     for title, group in (*categories.items(), ("All", report["overall"])):
@@ -36,10 +44,12 @@ def _table(report: Mapping[str, Any]) -> Table:
         for name, figures in group["methods"].items():
             differing, count = figures["differing_prompts"], group["prompts"]
             shares = zip(figures["accepted"], figures["drafted"][:_POSITIONS], strict=False)
+            later = figures["after_first_token"]["tokens_per_second"]
             table.add_row(
                 _literal(f" {name}"),
                 f"{figures['tokens_per_second']:.1f}",
                 _ratio(figures["speed_up"]) if figures["speed_up"] else "",
+                f"{later:.1f}" if later else "",
                 f"{figures['tokens_per_pass']:.2f}",
                 " ".join(f"{100 * hits / tries:.0f}" for hits, tries in shares if tries),
                 f"{1000 * figures['first_token_seconds']:.0f}",
@@ -58,9 +68,7 @@ def _notes(report: Mapping[str, Any]) -> Iterator[str]:
     for name, figures in overall["methods"].items():
         if figures["seconds"]:
             yield from _our_notes(name, figures, report["categories"])
-    for ratio in overall["against_peers"]:
-        best = f", the best of {len(ratio['among'])} settings" if len(ratio["among"]) > 1 else ""
-        yield f"{ratio['method']} is {_ratio(ratio)} times as fast as {ratio['peer']}{best}."
+    yield from map(_comparison, [*overall["against_no_drafts"], *overall["against_peers"]])
     if names := report["settings"]["conventions"]:
         per_pass = {name: overall["methods"][name]["tokens_per_pass"] for name in names}
         ranked = sorted(names, key=per_pass.__getitem__, reverse=True)
@@ -80,6 +88,15 @@ def _notes(report: Mapping[str, Any]) -> Iterator[str]:
         yield f"Stopped early, after {overall['prompts']} of {planned} prompts."
 
 
+def _comparison(ratio: Mapping[str, Any]) -> str:
+    best = f", the best of {len(ratio['among'])} settings" if len(ratio["among"]) > 1 else ""
+    note = f"{ratio['method']} is {_ratio(ratio)} times as fast as {ratio['peer']}{best}."
+    if later := ratio["after_first_token"]:
+        other = "" if later["peer"] == ratio["peer"] else f", against {later['peer']}"
+        note += f" After the first token: {_ratio(later)}{other}."
+    return note
+
+
 def _our_notes(
     name: str, figures: Mapping[str, Any], categories: Mapping[str, Any]
 ) -> Iterator[str]:
@@ -87,7 +104,9 @@ def _our_notes(
         ratios = {c: group["methods"][name]["speed_up"]["ratio"] for c, group in categories.items()}
         slower = [category for category, ratio in ratios.items() if ratio < 1]
         caveat = f" It is slower in: {', '.join(slower)}." if slower and len(ratios) > 1 else ""
-        yield f"{name} is {_ratio(speed_up)} times as fast as plain.{caveat}"
+        later = figures["after_first_token"]["speed_up"]
+        after = f" After the first token: {_ratio(later)}." if later else ""
+        yield f"{name} is {_ratio(speed_up)} times as fast as plain.{caveat}{after}"
     accepted, drafted = figures["accepted_by_source"], figures["drafted_by_source"]
     if sources := [f"{s} {accepted[s]} of {count}" for s, count in drafted.items() if count]:
         yield f"{name}, drafts accepted: {', '.join(sources)}."

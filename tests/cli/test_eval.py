@@ -66,6 +66,7 @@ def test_every_figure_matches_a_direct_call(guessable, evaluate, tmp_path, capsy
     out = capsys.readouterr().out
     assert ODD.replace("\x1b", "\N{REPLACEMENT CHARACTER}") in out
     assert "the best of 2 settings" in out
+    assert "times as fast as ours:0. After the first token: " in out
     assert "use_mtp can't run: " in out
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
@@ -128,6 +129,16 @@ def test_an_assistant_with_another_vocabulary(guessable, evaluate, tmp_path):
     assert evaluate(*guessable, *words)["overall"]["methods"]["assistant"]["tokens"] > 0
 
 
+def test_a_compiler_that_fails_is_named(guessable, evaluate, monkeypatch, capsys):
+    def broken(*_, **__):
+        raise RuntimeError("No working C++ compiler")
+
+    monkeypatch.setattr(torch, "compile", broken)
+    report = evaluate(*guessable, "--methods", "ours,compiled", "--sample", 1)
+    assert list(report["overall"]["methods"]) == ["ours"]
+    assert "compiled can't run: No working C++ compiler" in capsys.readouterr().out
+
+
 def test_the_seed_fixes_the_samples(guessable, evaluate):
     def texts(seed):
         report = evaluate(*guessable, "--methods", "ours", "--temperature", 2, "--seed", seed)
@@ -156,7 +167,13 @@ def test_the_defaults_with_json_on_standard_output(guessable, capsys):
     assert main(["eval", *guessable, "--sample", "4", "--max-new-tokens", "2", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert list(report["categories"]) == ["chat", "code", "maths", "documents"]
-    assert list(report["overall"]["methods"]) == ["plain", "ours", "lookup:3", "lookup:10"]
+    assert list(report["overall"]["methods"]) == [
+        "plain",
+        "ours",
+        "ours:0",
+        "lookup:3",
+        "lookup:10",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,35 @@ def test_the_figures():
     assert sampled["overall"]["methods"]["lookup:2"]["differing_prompts"] is None
 
 
+def test_the_rate_after_the_first_token():
+    def method(name, seconds, first_seconds, first_tokens=None):
+        def decode(rows, _):
+            tokens = 1 if rows[0][0] == 2 else 7  # The last prompt's text ends at once.
+            return Trial(
+                [[5] * tokens],
+                seconds,
+                first_seconds,
+                1,
+                {},
+                first_tokens and min(first_tokens, tokens),
+            )
+
+        return Method(MethodName.parse(name), decode)
+
+    ours = method("plain", 7, 1), method("ours", 2, 1), method("ours:0", 3, 1)
+    report, _ = summary(*ours, method("lookup:2", 4, 1), method("lookup:9", 5, 4, first_tokens=4))
+    later = {name: f["after_first_token"] for name, f in report["overall"]["methods"].items()}
+    assert [rate["tokens_per_second"] for rate in later.values()] == [1, 6, 3, 2, 3]
+    assert later["ours"]["speed_up"] == {"ratio": 6, "interval": [6, 6]}
+    (peer,), (own,) = report["overall"]["against_peers"], report["overall"]["against_no_drafts"]
+    assert (peer["peer"], peer["ratio"]) == ("lookup:2", 2)
+    assert peer["after_first_token"] == {"peer": "lookup:9", "ratio": 2, "interval": [2, 2]}
+    assert (own["peer"], own["ratio"], own["after_first_token"]["ratio"]) == ("ours:0", 1.5, 2)
+    ended = report["categories"]["b"]
+    assert set(ended["methods"]["ours"]["after_first_token"].values()) == {None}
+    assert ended["against_peers"][0]["after_first_token"] is None
+
+
 def test_a_peer_that_fails_midway_is_named_and_a_failure_of_ours_is_raised():
     report, skipped = summary(scripted("plain", [1, 1, 1]), scripted("lookup:2", [1]))
     assert list(report["overall"]["methods"]) == ["plain"]
