@@ -1,120 +1,130 @@
-"""`mtp eval` with llama.cpp as one more peer: the same token ids, precision and threads.
+"""`mtp eval` with llama.cpp as more peers, on the same token ids and number of threads.
 
-llama-server runs on the loopback interface for as long as this script does.
+A llama-server for each weight type and setting runs on the loopback interface until the end.
 """
 
 import argparse
-import json
+import hashlib
+import re
 import shlex
 import shutil
-import socket
-import subprocess
 import sys
-import tempfile
-import time
-from contextlib import closing, contextmanager, suppress
-from http.client import HTTPConnection
+from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
+from bench.llama_cpp_build import RECIPE, check_build
+from bench.llama_cpp_server import serving
 from mtp.cli.eval import add_options
 from mtp.cli.evaluation import Evaluation
 from mtp.cli.options import generate_options
-from mtp.evaluate.methods import Method, Trial
 from mtp.evaluate.names import MethodName
 
-LOOPBACK = "127.0.0.1"
-START_SECONDS = 300
+# Each weight type, and the group with whose best setting ours is compared.
+TYPES = {"BF16": "16-bit", "F16": "16-bit", "Q8_0": "Q8_0", "F32": "F32"}
+# Flash attention reads prompts fastest, and its default fp16 cache decodes fastest.
+COMMON = "--parallel 1 --device none --cache-ram 0 --flash-attn on"
+FP32_CACHE = "--cache-type-k f32 --cache-type-v f32"
+# Its default, 48 drafts after a match of 12, suits editing a file and finds little in a chat.
+NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 3"
 
 
-def parse_arguments():
+def parse_arguments(words):
     parser = argparse.ArgumentParser(description=__doc__)
     add_options(parser)
     add = parser.add_argument_group("llama.cpp").add_argument
-    add("--gguf", type=Path, required=True, help="the model in fp32; written if it doesn't exist")
+    add("--gguf-dir", type=Path, metavar="FOLDER", help="a file for each type; written if missing")
+    add("--types", type=_types, default="BF16,F16,Q8_0", help="default: %(default)s")
+    add("--gguf", type=Path, metavar="FILE", help="one file; written in fp32 if it doesn't exist")
     add("--llama-bin", metavar="FOLDER", help="holds llama-server (default: the PATH)")
-    add("--server-args", type=shlex.split, default=[], help='more, as --server-args="-fa on"')
+    add("--server-args", type=shlex.split, default=[], help='for all, as --server-args="-fa on"')
+    add(
+        "--setting",
+        type=_setting,
+        action="append",
+        default=[_setting(f"ngram={NGRAM}")],
+        metavar="NAME=ARGS",
+        help=f"run each file with these arguments too; repeatable. Unless it is given, or dropped "
+        f"with `ngram=`, there is ngram={NGRAM}",
+    )
     parser.set_defaults(methods=[MethodName("plain"), MethodName("ours")], device="cpu")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(words)
     is_fp32 = arguments.dtype in (None, "float32") and not arguments.load_in_4bit
     is_greedy = not (generate_options(arguments)["do_sample"] or arguments.repetition_penalty)
     if not (is_fp32 and is_greedy and arguments.batch_size == 1 and arguments.device == "cpu"):
         parser.error("this compares greedy decoding of one prompt at a time, in fp32 on a CPU")
+    if not (arguments.gguf_dir or arguments.gguf):
+        parser.error("name a folder for llama.cpp's model files with --gguf-dir")
     arguments.server = shutil.which("llama-server", path=arguments.llama_bin)
     if arguments.server is None:
-        parser.error("there is no llama-server; install llama.cpp, or give --llama-bin")
-    if not arguments.gguf.exists() and find_spec("gguf") is None:
-        parser.error("writing the GGUF file needs gguf; install fused-mtp with its `gguf` extra")
+        parser.error(f"there is no llama-server. {RECIPE}")
     return arguments
 
 
-def request(port, path, body=None):
-    with closing(HTTPConnection(LOOPBACK, port)) as connection:
-        data = body and json.dumps(body)
-        headers = {"Content-Type": "application/json"}
-        connection.request("POST" if body else "GET", path, data, headers)
-        response = connection.getresponse()
-        answer = json.loads(response.read())
-    if response.status != 200:
-        raise ConnectionError(f"llama-server answered {response.status}: {answer}")
-    return answer
+def _types(text):
+    types = text.upper().split(",")
+    if not set(types) <= set(TYPES):
+        raise argparse.ArgumentTypeError(f"expected some of {','.join(TYPES)}, got {text!r}")
+    return types
 
 
-@contextmanager
-def serving(command):
-    """Start llama-server, and yield its port once it is ready."""
-    with socket.create_server((LOOPBACK, 0)) as probe:
-        port = probe.getsockname()[1]
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
-        command = [*command, "--host", LOOPBACK, "--port", str(port)]
-        with subprocess.Popen(command, stdout=log, stderr=log) as server:
-            try:
-                deadline = time.monotonic() + START_SECONDS
-                while not is_ready(port):
-                    if server.poll() is not None or time.monotonic() > deadline:
-                        log.seek(0)
-                        raise OSError(f"llama-server didn't start:\n{log.read()[-2000:]}")
-                    time.sleep(0.2)
-                yield port
-            finally:
-                server.terminate()
+def _setting(text):
+    if not (match := re.fullmatch(r"(\w[\w.-]*)=(.*)", text)):
+        raise argparse.ArgumentTypeError(f'expected one such as "fa=-fa on", got {text!r}')
+    return match[1], shlex.split(match[2])
 
 
-def is_ready(port):
-    with suppress(ConnectionError):
-        return request(port, "/health")["status"] == "ok"
-    return False
-
-
-def llama_cpp(port):
-    def decode(rows, options):
-        body = {"prompt": rows[0], "n_predict": options["max_new_tokens"], "return_tokens": True}
-        body |= {"temperature": 0, "top_k": 1, "samplers": ["top_k"], "cache_prompt": False}
-        start = time.perf_counter()
-        answer = request(port, "/completion", body)
-        seconds, timings = time.perf_counter() - start, answer["timings"]
-        passes = len(answer["tokens"]) - timings.get("draft_n_accepted", 0)
-        return Trial([answer["tokens"]], seconds, timings["prompt_ms"] / 1000, passes)
-
-    return Method(MethodName("llama.cpp"), decode)
-
-
-def main():
-    arguments = parse_arguments()
-    evaluation = Evaluation(arguments)
-    if not arguments.gguf.exists():
+def model_files(arguments, base, tokenizer):
+    """Return each weight type's file, with "" for that of --gguf, and write those that lack."""
+    files = {"": arguments.gguf} if arguments.gguf else {}
+    if arguments.gguf_dir:
+        stem = f"{Path(arguments.model).resolve().name}-{_digest(base)}"
+        files |= {kind: arguments.gguf_dir / f"{stem}-{kind}.gguf" for kind in arguments.types}
+    for kind, path in files.items():
+        if path.exists():
+            continue
+        if find_spec("gguf") is None:
+            raise ValueError(f"writing {path} needs gguf; install fused-mtp with its `gguf` extra")
         from bench.gguf_file import write_gguf
 
-        write_gguf(evaluation.base, evaluation.tokenizer, arguments.gguf)
-    threads = str(torch.get_num_threads())
-    settings = ["--threads", threads, "--threads-batch", threads, "--parallel", "1"]
-    settings += ["--device", "none", "--cache-type-k", "f32", "--cache-type-v", "f32"]
-    settings += ["--cache-ram", "0", *arguments.server_args]
-    with serving([arguments.server, "--model", arguments.gguf, "--offline", *settings]) as port:
-        build = request(port, "/props")["build_info"]
-        evaluation.run([llama_cpp(port)], {"llama.cpp": f"{build} {shlex.join(settings)}"})
+        write_gguf(base, tokenizer, path, kind or "F32")
+    return files
+
+
+def _digest(base):
+    """Keep a fine-tune from being taken for another model of the same name."""
+    sample = torch.cat([weight.detach().flatten()[:64].float() for weight in base.parameters()])
+    return hashlib.sha256(sample.numpy().tobytes()).hexdigest()[:8]
+
+
+def servers(arguments, files):
+    """Yield each peer's name, file and arguments. The last of a repeated argument counts."""
+    threads = torch.get_num_threads()
+    common = shlex.split(f"--threads {threads} --threads-batch {threads} {COMMON}")
+    settings = {"": []} | {name: words for name, words in dict(arguments.setting).items() if words}
+    for kind, path in files.items():
+        cache = shlex.split(FP32_CACHE) if kind in ("", "F32") else []
+        for setting, words in settings.items():
+            variant = "+".join(filter(None, [kind, setting]))
+            name = MethodName("llama.cpp", variant=variant or None, group=TYPES.get(kind))
+            yield name, path, [*common, *cache, *arguments.server_args, *words]
+
+
+def main(words=None):
+    arguments = parse_arguments(words)
+    versions = {"llama.cpp features": " ".join(check_build(arguments.server))}
+    evaluation = Evaluation(arguments)
+    files = model_files(arguments, evaluation.base, evaluation.tokenizer)
+    with ExitStack() as running:
+        peers = []
+        for name, path, settings in servers(arguments, files):
+            command = [arguments.server, "--model", path, *settings]
+            method, build = running.enter_context(serving(name, command))
+            peers.append(method)
+            versions[str(name)] = f"{build} {shlex.join(settings)}"
+        evaluation.run(peers, versions)
 
 
 if __name__ == "__main__":
