@@ -16,7 +16,7 @@ from bench import hardware  # noqa: E402
 from bench.cases import Case, shape_for  # noqa: E402
 from bench.results import Results  # noqa: E402
 from bench.timing import Clock  # noqa: E402
-from kernel_checks.examples import SHAPES, STAGES  # noqa: E402
+from kernel_checks.examples import DRAFT_STAGES, SHAPES, STAGES  # noqa: E402
 
 METHODS = ("ours", "eager", "compile", "fused-norm")
 ROWS = (1, 4, 16, 64, 512, *([8192] if DEVICE == "cuda" else []))
@@ -47,7 +47,7 @@ def pytest_addoption(parser):
     add("--hidden", type=positive, help="a hidden size, in place of --shapes")
     add("--rows", nargs="+", type=positive, default=ROWS)
     add("--dtype", choices=["float32", "float16", "bfloat16"], help="default: fp32 CPU, bf16 GPU")
-    add("--operations", nargs="+", choices=[*STAGES, "step"], default=[*STAGES, "step"])
+    add("--operations", nargs="+", choices=[*STAGES, "step"], default=[*DRAFT_STAGES, "step"])
     add("--methods", nargs="+", choices=METHODS, default=METHODS)
     add("--sweep", action="store_true", help="time other tiles, in place of the peers")
     add("--budget", type=float, default=float("inf"), help="skip what is left after these seconds")

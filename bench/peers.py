@@ -59,6 +59,11 @@ def norm_argmax(a, norm):
     return normed, token, probability
 
 
+def norm_linear(a, norm):
+    normed = norm(a.x, a.gain, a.eps)
+    return normed, F.linear(normed, a.weight)
+
+
 def compiled(function):
     torch.compiler.reset()  # Otherwise the many shapes would exhaust the recompilation limit.
     return torch.compile(function, fullgraph=True, dynamic=False)

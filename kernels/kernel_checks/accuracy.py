@@ -4,6 +4,7 @@ The plain version is run twice: in fp64 for the exact answer, and in the example
 the error that unfused torch makes. A result may have at most 1.25 times that error.
 """
 
+import itertools
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -12,10 +13,17 @@ import torch
 from torch import Tensor
 
 from kernel_checks.examples import STAGES, Example
+from mtp_kernels.backend import Backend
 
 ALLOWED_RATIO = 1.25
 # In fp32 both errors are a few roundings, and their ratio is luck.
 _FP32_NOISE = 1e-6
+_LEFT_OUT = dict.fromkeys(
+    (
+        "bias", "key_weight", "value_weight", "up_weight", "key_bias", "value_bias", "up_bias",
+        "query_gain", "key_gain", "slots", "window", "verified", "mask",
+    )
+)  # fmt: skip
 
 
 def _norm(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
@@ -26,11 +34,18 @@ def _norm(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
 
 
 def _linear(x: Tensor, a: SimpleNamespace) -> Tensor:
-    weight = a.weight
+    """Multiply by the weight, or by the stack of all the separate ones."""
+    weights, biases = [], []
+    for part in ("", "key_", "value_", "up_"):
+        weight, bias = getattr(a, f"{part}weight"), getattr(a, f"{part}bias")
+        if weight is not None:
+            weights.append(weight)
+            biases.append(x.new_zeros(len(weight)) if bias is None else bias)
+    weight = weights[0] if len(weights) == 1 else torch.cat(weights)
     if a.weight_scale is not None:
         weight = (weight.double() * a.weight_scale[:, None]).to(x.dtype)
-    out: Tensor = x @ weight.T
-    return out if getattr(a, "bias", None) is None else out + a.bias
+    out: Tensor = x @ weight.T + torch.cat(biases)
+    return out
 
 
 def _norm_concat_linear(a: SimpleNamespace) -> list[Tensor]:
@@ -39,17 +54,24 @@ def _norm_concat_linear(a: SimpleNamespace) -> list[Tensor]:
     return [_linear(torch.cat(halves, -1), a)]
 
 
+def _slots(a: SimpleNamespace) -> Tensor:
+    slots: Tensor = a.positions if a.slots is None else a.slots
+    return slots
+
+
 def _written(a: SimpleNamespace) -> Tensor:
-    kept: Tensor = (a.positions >= 0) & (a.positions < a.key_cache.shape[2])
+    kept: Tensor = (_slots(a) >= 0) & (_slots(a) < a.key_cache.shape[2])
     return kept
 
 
 def _norm_qkv_rope(a: SimpleNamespace) -> list[Tensor]:
-    """Return the queries, keys and values of the tokens that are written."""
-    _, kv_heads, _, size = a.key_cache.shape
-    qkv = _linear(_norm(a.x, a.gain, a.eps), a)[_written(a)].unflatten(-1, (-1, size))
-    q, k, v = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
-    cos, sin = a.cos_sin[a.positions[_written(a)], None].to(q.dtype).chunk(2, -1)
+    """Return the queries, then the keys and values of the tokens that are written."""
+    _, kv_heads, capacity, size = a.key_cache.shape
+    qkv = _linear(_norm(a.x, a.gain, a.eps), a).unflatten(-1, (-1, size))
+    q, k, v = qkv.split([qkv.shape[2] - 2 * kv_heads, kv_heads, kv_heads], 2)
+    q, k = _norm(q, a.query_gain, a.eps), _norm(k, a.key_gain, a.eps)
+    last = capacity - 1 if a.slots is None else len(a.cos_sin) - 1
+    cos, sin = a.cos_sin[a.positions.clamp(0, last), None].to(q.dtype).chunk(2, -1)
     left = slice(0, size, 2) if a.interleaved else slice(0, size // 2)
     right = slice(1, size, 2) if a.interleaved else slice(size // 2, size)
     for x in (q, k):
@@ -57,19 +79,31 @@ def _norm_qkv_rope(a: SimpleNamespace) -> list[Tensor]:
             x[..., left] * cos - x[..., right] * sin,
             x[..., left] * sin + x[..., right] * cos,
         )
-    return [q, k, v]
+    return [q, k[_written(a)], v[_written(a)]]
+
+
+def _seen_slots(a: SimpleNamespace, sequence: int, token: int) -> list[int]:
+    """List the slots that one query of `cache_attention` sees."""
+    position, capacity = int(a.positions[sequence, token]), a.key_cache.shape[2]
+    if position < 0:
+        return []
+    oldest = 0 if a.window is None else max(position - a.window + 1, 0)
+    slots = list(range(oldest, min(position + 1, capacity)))
+    if a.mask is None:
+        return slots
+    verified = int(a.verified[sequence])
+    nodes = [verified + node for node, seen in enumerate(a.mask[sequence, token].tolist()) if seen]
+    return [j for j in slots if j < verified] + [j for j in nodes if 0 <= j < capacity]
 
 
 def _cache_attention(a: SimpleNamespace) -> list[Tensor]:
     out = torch.zeros_like(a.q)
-    for sequence, positions in enumerate(a.positions.tolist()):
-        for token, position in enumerate(positions):
-            if position >= 0:
-                keys = a.key_cache[sequence, :, : position + 1]
-                values = a.value_cache[sequence, :, : position + 1]
-                q = a.q[sequence, token].unflatten(0, (len(keys), -1))
-                weights = (q @ keys.mT * q.shape[-1] ** -0.5).softmax(-1)
-                out[sequence, token] = (weights @ values).flatten(0, 1)
+    for sequence, token in itertools.product(*map(range, a.positions.shape)):
+        if slots := _seen_slots(a, sequence, token):
+            keys, values = a.key_cache[sequence][:, slots], a.value_cache[sequence][:, slots]
+            q = a.q[sequence, token].unflatten(0, (len(keys), -1))
+            weights = (q @ keys.mT * q.shape[-1] ** -0.5).softmax(-1)
+            out[sequence, token] = (weights @ values).flatten(0, 1)
     return [out.flatten(2)]
 
 
@@ -89,6 +123,11 @@ def _norm_argmax(a: SimpleNamespace) -> list[Tensor]:
     return [normed, logits if a.logit_cap is None else (logits / a.logit_cap).tanh() * a.logit_cap]
 
 
+def _norm_linear(a: SimpleNamespace) -> list[Tensor]:
+    normed = _norm(a.x, a.gain, a.eps)
+    return [normed, _linear(normed, a)]
+
+
 _PLAIN: dict[str, Callable[[SimpleNamespace], list[Tensor]]] = {
     "norm_concat_linear": _norm_concat_linear,
     "norm_qkv_rope": _norm_qkv_rope,
@@ -96,6 +135,7 @@ _PLAIN: dict[str, Callable[[SimpleNamespace], list[Tensor]]] = {
     "linear_residual": _linear_residual,
     "norm_swiglu": _norm_swiglu,
     "norm_argmax": _norm_argmax,
+    "norm_linear": _norm_linear,
 }
 
 
@@ -125,21 +165,35 @@ def _assert_best(
 
 def assert_accurate(example: Example, result: Any, ratio: float = ALLOWED_RATIO) -> None:
     """Raise an AssertionError unless `result`, and any cache write, is right for the example."""
-    plain, given = _PLAIN[STAGES[example.stage][0]], SimpleNamespace(**example.arguments)
+    activations = next(example.arguments[n] for n in ("x", "q", "embeds") if n in example.arguments)
+    arguments = _LEFT_OUT | example.with_parameters_in(activations.dtype).arguments
+    plain, given = _PLAIN[STAGES[example.stage][0]], SimpleNamespace(**arguments)
     wide = {
         name: value.double()
-        for name, value in example.arguments.items()
+        for name, value in arguments.items()
         if isinstance(value, Tensor) and value.is_floating_point()
     }
-    unfused, exact = plain(given), plain(SimpleNamespace(**example.arguments | wide))
-    results = [result]
+    unfused, exact = plain(given), plain(SimpleNamespace(**arguments | wide))
+    results = list(result) if example.stage == "logits" else [result]
     if example.stage == "argmax":
         _assert_best(result[1], result[2], given.token_ids, unfused.pop(), exact.pop())
         results = [result[0]]
     elif example.stage == "qkv":
-        assert result.isfinite().all()
         sequence, token = _written(given).nonzero(as_tuple=True)
-        slots = (sequence, slice(None), given.positions[sequence, token])
-        results = [result[sequence, token], given.key_cache[slots], given.value_cache[slots]]
+        slots = (sequence, slice(None), _slots(given)[sequence, token])
+        results = [result, given.key_cache[slots], given.value_cache[slots]]
     for tensors in zip(results, unfused, exact, strict=True):
         _assert_near(*tensors, ratio)
+
+
+def check(example: Example, backend: Backend) -> None:
+    """Run the example. Check the result, and that nothing changed but the slots to be written."""
+    tensors = {name: t for name, t in example.arguments.items() if isinstance(t, Tensor)}
+    expected = {name: t.clone() for name, t in tensors.items()}
+    assert_accurate(example, example.run(backend))
+    if example.stage == "qkv":
+        for name in ("key_cache", "value_cache"):
+            for sequence, slots in enumerate(tensors.get("slots", tensors["positions"]).tolist()):
+                kept = [slot for slot in slots if 0 <= slot < tensors[name].shape[2]]
+                expected[name][sequence, :, kept] = tensors[name][sequence, :, kept]
+    torch.testing.assert_close(tensors, expected, rtol=0, atol=0, equal_nan=True)

@@ -1,4 +1,4 @@
-"""Compile the launches of a draft step for GPUs that are not here, and report on the code."""
+"""Compile the launches of the operations for GPUs that are not here, and report on the code."""
 
 import argparse
 import itertools
@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from kernel_checks.compile_without_gpu import SHARED_LIMITS, TARGETS, Report, compile_without_gpu
-from kernel_checks.examples import SHAPES, STAGES, Shape, make_example
+from kernel_checks.examples import BASE_SHAPES, SHAPES, STAGES, Shape, make_example
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Case:
     dtype: torch.dtype = torch.bfloat16
     int8: bool = False
     options: bool = False
+    tree: bool = False
     tiles: object = None
 
 
@@ -39,6 +40,7 @@ def compile_case(case: Case) -> list[Report]:
         device="meta",
         int8=case.int8,
         options=case.options,
+        tree=case.tree,
     )
     with compile_without_gpu(case.target) as reports:
         example.launch(case.tiles)
@@ -72,15 +74,17 @@ def faults(target: str, report: Report) -> list[str]:
 
 
 def main() -> int:
+    shapes = SHAPES | BASE_SHAPES
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--targets", nargs="+", choices=TARGETS, default=["sm90"])
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["ernie-21b"])
+    parser.add_argument("--shapes", nargs="+", choices=shapes, default=["ernie-21b"])
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES))
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 16])
     dtypes = ("bfloat16", "float16", "float32")
     parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=["bfloat16"])
     parser.add_argument("--int8", action="store_true", help="use int8 weights")
     parser.add_argument("--options", action="store_true", help="add biases, a logit cap and so on")
+    parser.add_argument("--tree", action="store_true", help="make the rows a draft tree")
     args = parser.parse_args()
 
     line = "{:7}{:13}{:9}{:>5}  {:10}{:23}{:>9}{:>7}{:>8}{:>10}  {:12}{}".format
@@ -89,8 +93,8 @@ def main() -> int:
     failed = False
     for key in itertools.product(args.targets, args.shapes, args.dtypes, args.rows, args.stages):
         target, shape, dtype, rows, stage = key
-        weights = (getattr(torch, dtype), args.int8, args.options)
-        for report in compile_case(Case(target, stage, SHAPES[shape], rows, *weights)):
+        settings = (getattr(torch, dtype), args.int8, args.options, args.tree)
+        for report in compile_case(Case(target, stage, shapes[shape], rows, *settings)):
             found = faults(target, report)
             failed = failed or bool(found)
             usage = (report.registers, report.spill_bytes, report.shared_bytes)

@@ -43,6 +43,7 @@ class Report:
     """What the compiler made of one launch."""
 
     kernel: str
+    binary: str  # a hash: launches that share it share one compilation
     registers: int  # per thread; on AMD, vector and accumulator registers together
     spill_bytes: int  # stack or scratch per thread: spills, and any local arrays
     shared_bytes: int  # per program, as requested at launch
@@ -125,6 +126,7 @@ def _report(kernel: CompiledKernel) -> Report:
     matrix = re.search(r"\b(tcgen05\.mma|wgmma|mma\.sync|v_mfma)[._]", asm)
     return Report(
         kernel=kernel.name,
+        binary=kernel.hash,
         registers=registers,
         spill_bytes=spills,
         shared_bytes=kernel.metadata.shared,

@@ -1,21 +1,20 @@
 """Example calls of every operation, on seeded random tensors of a model's shape."""
 
-import inspect
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
 import mtp_kernels
+from kernel_checks.trees import random_trees
 from mtp_kernels.backend import Backend
 
 
 @dataclass(frozen=True)
 class Shape:
-    """The sizes of a head."""
+    """The sizes of a head or a base, and what its layers have beyond a head's."""
 
     hidden: int
     heads: int
@@ -23,6 +22,10 @@ class Shape:
     head_dim: int
     intermediate: int
     vocabulary: int
+    separate: bool = False  # q, k, v, gate and up are matrices of their own
+    qkv_bias: bool = False
+    head_norms: bool = False
+    window: int | None = None
 
 
 SHAPES = {
@@ -30,8 +33,14 @@ SHAPES = {
     "ernie-21b": Shape(2560, 20, 4, 128, 12288, 103424),
     "ernie-300b": Shape(8192, 64, 8, 128, 28672, 103424),
 }
+BASE_SHAPES = {
+    "mistral-7b": Shape(4096, 32, 8, 128, 14336, 32000, separate=True, window=4096),
+    "mimo-7b": Shape(4096, 32, 8, 128, 11008, 151680, separate=True, qkv_bias=True),
+    "qwen2-7b": Shape(3584, 28, 4, 128, 18944, 152064, separate=True, qkv_bias=True),
+    "qwen3-8b": Shape(4096, 32, 8, 128, 12288, 151936, separate=True, head_norms=True),
+}
 
-# The stages of a draft step, in order: stage -> its operation, and that one's module in triton_ops
+# stage -> its operation, and that one's module in triton_ops
 STAGES = {
     "concat": ("norm_concat_linear", "concat"),
     "qkv": ("norm_qkv_rope", "qkv"),
@@ -40,12 +49,18 @@ STAGES = {
     "swiglu": ("norm_swiglu", "swiglu"),
     "down": ("linear_residual", "residual"),
     "argmax": ("norm_argmax", "argmax"),
+    "logits": ("norm_linear", "linear"),
 }
+DRAFT_STAGES = ("concat", "qkv", "attention", "output", "swiglu", "down", "argmax")
+BASE_STAGES = ("qkv", "attention", "output", "swiglu", "down", "logits")
+
+# The prefixes of a stage's separate matrices and biases, after the first one's, which has none.
+PARTS = {"qkv": ("key_", "value_"), "swiglu": ("up_",)}
 
 
 @dataclass(frozen=True)
 class Example:
-    """One stage's call. `arguments` suits both the public operation and its launcher."""
+    """One stage's call. `arguments` are those of the public operation."""
 
     stage: str
     arguments: dict[str, Any]
@@ -57,22 +72,57 @@ class Example:
     def launch(self, tiles: object = None) -> Any:
         """Call the Triton launcher, with the given tiles or else the table's."""
         module = import_module(f"mtp_kernels.triton_ops.{STAGES[self.stage][1]}")
-        return module.launch(**self.arguments, tiles=tiles)
+        return module.launch(**self.backend_arguments(), tiles=tiles)
 
     def backend_arguments(self) -> dict[str, Any]:
-        """Return what the public operation hands to a back end, by name."""
-        module = import_module(f"mtp_kernels.{STAGES[self.stage][1]}")
-        names = inspect.signature(module._reference).parameters
-        with mock.patch.object(module, "_reference", lambda *values: values):
-            return dict(zip(names, self.run("torch"), strict=True))
+        """Return the arguments as a back end takes them: separate, and with none left out."""
+        given = dict(self.arguments)
+        if self.stage == "attention":
+            return {"verified": None, "mask": None, "window": None} | given
+        if self.stage == "qkv":
+            kv_rows = given["key_cache"].shape[1] * given["key_cache"].shape[3]
+            outputs = sum(len(weight) for weight in self.streamed())
+            _separate(given, {"query": outputs - 2 * kv_rows, "key": kv_rows, "value": kv_rows})
+            return {"query_gain": None, "key_gain": None, "slots": given["positions"]} | given
+        if self.stage == "swiglu":
+            width = sum(len(weight) for weight in self.streamed()) // 2
+            _separate(given, {"gate": width, "up": width})
+        return given
 
     def streamed(self) -> list[Tensor]:
-        """Return the tensors whose reading bounds the call's time: the weight, or the caches."""
-        names = ("key_cache", "value_cache") if self.stage == "attention" else ("weight",)
-        return [self.arguments[name] for name in names]
+        """Return the tensors whose reading bounds the call's time: the weights, or the caches."""
+        names = [f"{part}weight" for part in ("", *PARTS.get(self.stage, ()))]
+        names = ["key_cache", "value_cache"] if self.stage == "attention" else names
+        return [self.arguments[name] for name in names if name in self.arguments]
 
     def with_arguments(self, **changes: Any) -> "Example":
         return Example(self.stage, self.arguments | changes)
+
+    def with_parameters_in(self, dtype: torch.dtype) -> "Example":
+        """Convert the floating-point weights, gains and biases."""
+        converted = {
+            name: value.to(dtype)
+            for name, value in self.arguments.items()
+            if name.endswith(("weight", "gain", "bias"))
+            and value is not None
+            and value.is_floating_point()
+        }
+        return self.with_arguments(**converted)
+
+
+def _separate(arguments: dict[str, Any], rows: dict[str, int]) -> None:
+    """Replace `weight`, `bias` and `weight_scale` by one entry for each matrix in `rows`."""
+    first, second, *_ = rows
+    stacked = f"{second}_weight" not in arguments
+    for name, kind in (("weight", "weight"), ("bias", "bias"), ("weight_scale", "scale")):
+        tensor = arguments.pop(name, None)
+        if tensor is not None and (stacked or kind == "scale"):
+            parts = tensor.split(list(rows.values()))
+            arguments.update(zip((f"{part}_{kind}" for part in rows), parts, strict=True))
+        else:
+            arguments[f"{first}_{kind}"] = tensor
+            for part in rows:
+                arguments.setdefault(f"{part}_{kind}", None)
 
 
 def make_example(
@@ -85,13 +135,15 @@ def make_example(
     device: str = "cpu",
     int8: bool = False,
     options: bool = False,
+    tree: bool = False,
     capacity: int = 1024,
     seed: int = 0,
 ) -> Example:
     """Build a call for `batch` sequences whose `tokens` new tokens fill the end of the cache.
 
     `options` adds the biases, the positions that zero an embedding, half-split RoPE, a draft
-    vocabulary and a logit cap. On the "meta" device nothing is allocated.
+    vocabulary and a logit cap. `tree` makes the tokens a random draft tree, with slots and a mask.
+    On the "meta" device nothing is allocated.
     """
     generator = None if device == "meta" else torch.Generator(device).manual_seed(seed)
     capacity = max(capacity, tokens)
@@ -103,8 +155,8 @@ def make_example(
     def count(start: int, end: int) -> Tensor:
         return torch.arange(start, end, device=device)
 
-    def gain() -> Tensor:
-        return normal(hidden).mul_(0.25).add_(1)
+    def gain(size: int = hidden) -> Tensor:
+        return normal(size).mul_(0.25).add_(1)
 
     def bias(outputs: int) -> Tensor | None:
         return normal(outputs) if options else None
@@ -120,6 +172,20 @@ def make_example(
     def normed(outputs: int) -> dict[str, Any]:
         x = normal(batch, tokens, hidden)
         return {"x": x, "gain": gain(), "eps": 1e-5, **weight(outputs, hidden)}
+
+    def stack(rows: tuple[int, ...], biased: bool) -> dict[str, Any]:
+        arguments = normed(sum(rows)) | {"bias": normal(sum(rows)) if biased else None}
+        for kind in ("weight", "bias"):
+            if shape.separate and arguments[kind] is not None:
+                parts = zip(("", *PARTS[stage]), arguments[kind].split(rows), strict=True)
+                arguments |= {prefix + kind: part.clone() for prefix, part in parts}
+        return arguments
+
+    def trees(*names: str) -> dict[str, Tensor]:
+        if not tree:
+            return {}
+        layout = random_trees(batch, tokens, capacity, shape.window, seed, device)
+        return {name: layout[name] for name in names}
 
     def cache() -> dict[str, Tensor]:
         return {
@@ -141,14 +207,18 @@ def make_example(
                 **weight(hidden, 2 * hidden),
             }
         case "qkv":
-            outputs = width + 2 * shape.kv_heads * shape.head_dim
+            kv_width = shape.kv_heads * shape.head_dim
             frequencies = 5e5 ** (count(0, shape.head_dim // 2) * -2 / shape.head_dim)
             angles = count(0, capacity)[:, None] * frequencies
-            arguments = normed(outputs) | cache()
+            arguments = stack((width, kv_width, kv_width), options or shape.qkv_bias)
+            arguments |= cache() | trees("positions", "slots")
             arguments["cos_sin"] = torch.cat((angles.cos(), angles.sin()), -1)
-            arguments |= {"bias": bias(outputs), "interleaved": not options}
+            arguments["interleaved"] = not (options or shape.separate)
+            if shape.head_norms:
+                arguments |= {"query_gain": gain(shape.head_dim), "key_gain": gain(shape.head_dim)}
         case "attention":
             arguments = {"q": normal(batch, tokens, shape.heads, shape.head_dim), **cache()}
+            arguments |= {"window": shape.window, **trees("positions", "verified", "mask")}
         case "output" | "down":
             inputs = width if stage == "output" else shape.intermediate
             arguments = {
@@ -158,13 +228,15 @@ def make_example(
                 **weight(hidden, inputs),
             }
         case "swiglu":
-            arguments = normed(2 * shape.intermediate)
+            arguments = stack((shape.intermediate, shape.intermediate), options)
         case "argmax":
             arguments = normed(shape.vocabulary) | {
                 "token_ids": 3 * count(0, shape.vocabulary).flip(0) if options else None,
                 "logit_scale": 1.5 if options else 1.0,
                 "logit_cap": 5.0 if options else None,
             }
+        case "logits":
+            arguments = normed(shape.vocabulary) | {"bias": bias(shape.vocabulary)}
         case _:
             raise ValueError(f"unknown stage {stage!r}; choose from {', '.join(STAGES)}")
     return Example(stage, arguments)

@@ -45,18 +45,24 @@ class Launch:
         return self._read[tensor.untyped_storage().data_ptr()]
 
     def access(self, kind: str, ptr: Handle, mask: Handle | None = None) -> None:
-        """Count a load, store or atomic; raise unless its active lanes are in one argument."""
+        """Count a load, store or atomic; raise unless each row of it lies in one argument."""
         size = max(1, ptr.get_element_ty().primitive_bitwidth // 8)
         lanes, active = np.broadcast_arrays(ptr.data, True if mask is None else mask.data)
-        lanes = lanes[active.astype(bool)]
-        if lanes.size == 0:
-            return
-        low, high = int(lanes.min()), int(lanes.max()) + size
-        storage = next((start for start, end in self.storages if start <= low < high <= end), None)
-        if storage is None:
-            raise IndexError(f"{self.kernel}: {kind} out of bounds")
-        self._read[storage] += 0 if kind == "store" else size * lanes.size
-        self.bytes_written += 0 if kind == "load" else size * lanes.size
+        lanes, active = np.atleast_2d(lanes, active.astype(bool))
+        counts = active.sum(-1)
+        lows = np.where(active, lanes, np.iinfo(lanes.dtype).max).min(-1)[counts > 0]
+        highs = np.where(active, lanes, 0).max(-1)[counts > 0] + size
+        counts = counts[counts > 0]
+        while counts.size:
+            low, high = int(lows[0]), int(highs[0])
+            storage = next((s for s in self.storages if s[0] <= low < high <= s[1]), None)
+            if storage is None:
+                raise IndexError(f"{self.kernel}: {kind} out of bounds")
+            inside = (lows >= storage[0]) & (highs <= storage[1])
+            moved = size * int(counts[inside].sum())
+            self._read[storage[0]] += 0 if kind == "store" else moved
+            self.bytes_written += 0 if kind == "load" else moved
+            lows, highs, counts = lows[~inside], highs[~inside], counts[~inside]
 
 
 def _storages(args: Iterable[Any]) -> Iterator[tuple[int, int]]:
@@ -119,6 +125,14 @@ def _reduce(stock: Fn, op: Any, inputs: tuple[tl.tensor, ...]) -> list[tl.tensor
     )
     pairs = zip(inputs, [outs] if isinstance(outs, tl.tensor) else outs, strict=True)
     return [retyped(y, _narrow(y.handle.data)) if x.dtype.is_bf16() else y for x, y in pairs]
+
+
+def _checked_hint(stock: Fn, handle: Handle, name: str, value: Any) -> None:
+    """A false `tl.multiple_of` on pointers is harmless here, and a misaligned load on a GPU."""
+    is_promise = name == "tt.divisibility" and handle.dtype.scalar.is_ptr()
+    if is_promise and (handle.data % int(value[0])).any():
+        raise ValueError(f"pointers are not multiples of {value[0]}, as promised")
+    stock(handle, name, value)
 
 
 @contextmanager
@@ -184,6 +198,7 @@ def strict_interpreter(seed: int = 0) -> Iterator[list[Launch]]:
         (builder, "create_atomic_cas", checked("atomic", 0, None)),
         (builder, "set_grid_dim", shuffle),
         (builder, "set_grid_idx", lambda stock, self, *_: stock(self, *pending.pop())),
+        (Handle, "set_attr", _checked_hint),
         (ti, "_patch_lang", patch_once),
         (ti, "_patch_lang_tensor", loop_bounds),
     ]

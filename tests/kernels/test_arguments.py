@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,19 +13,24 @@ from kernel_checks.examples import STAGES, Shape, make_example
 from mtp_kernels.backend import resolve_backend
 
 SHAPE = Shape(hidden=24, heads=4, kv_heads=2, head_dim=8, intermediate=20, vocabulary=50)
+BASE = replace(SHAPE, separate=True, head_norms=True, window=2)
+EVERY_FORM = [
+    *((stage, False) for stage in STAGES),
+    *((stage, True) for stage in ("qkv", "attention", "swiglu")),
+]
 
 
-def small(stage, **settings):
+def small(stage, base=False, **settings):
     settings = {"dtype": torch.float32, "options": True, "capacity": 6} | settings
-    return make_example(stage, SHAPE, 2, 3, **settings)
+    return make_example(stage, BASE if base else SHAPE, 2, 3, tree=base, **settings)
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize(("stage", "base"), EVERY_FORM)
 @pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize(
     "spoil",
     [
-        pytest.param(lambda t: t[..., :-1], id="shape"),
+        pytest.param(lambda t: t[:-1] if t.dtype == torch.bool else t[..., :-1], id="shape"),
         pytest.param(lambda t: t[..., None], id="rank"),
         pytest.param(lambda t: t.flatten()[0], id="scalar"),
         pytest.param(lambda t: t.half(), id="dtype"),
@@ -32,8 +38,8 @@ def small(stage, **settings):
         pytest.param(lambda t: t.to("meta"), id="device"),
     ],
 )
-def test_each_bad_tensor_is_refused_before_any_launch(stage, int8, spoil, launches):
-    example = small(stage, int8=int8)
+def test_each_bad_tensor_is_refused_before_any_launch(stage, base, int8, spoil, launches):
+    example = small(stage, base, int8=int8)
     for name, value in example.arguments.items():
         if torch.is_tensor(value):
             with pytest.raises(ValueError, match=r"must .* got"):
@@ -47,7 +53,7 @@ def test_each_bad_tensor_is_refused_before_any_launch(stage, int8, spoil, launch
         ("concat", {"weight": torch.ones(48, 24)}, r"\[24, 48\], got \[48, 24\]"),
         ("concat", {"weight": torch.ones(24, 48, dtype=torch.int8)}, "no weight_scale"),
         ("concat", {"weight_scale": torch.ones(24)}, "exactly when weight is int8"),
-        ("swiglu", {"weight": torch.ones(39, 24)}, "as many gate rows as up rows"),
+        ("swiglu", {"weight": torch.ones(39, 24), "bias": None}, "as many gate rows as up rows"),
         ("argmax", {"logit_cap": 0.0}, "logit_cap must be positive"),
         ("argmax", {"weight": torch.ones(0, 24)}, "weight must have shape"),
         ("qkv", {"weight": torch.ones(56, 24), "bias": None}, "heads a multiple of 2"),
@@ -56,6 +62,15 @@ def test_each_bad_tensor_is_refused_before_any_launch(stage, int8, spoil, launch
         ("attention", {"q": torch.ones(2, 3, 3, 8)}, "a multiple of 2"),
         ("attention", {"key_cache": torch.ones(2, 2, 6, 258)}, "at most 256"),
         ("attention", {"key_cache": torch.ones(2, 2, 0, 8)}, "not empty"),
+        ("qkv", {"key_weight": torch.ones(16, 24)}, "together, got only key_weight"),
+        ("qkv", {"key_gain": torch.ones(8)}, "together, got only key_gain"),
+        ("qkv", {"value_bias": torch.ones(16)}, "must come with key_weight"),
+        ("swiglu", {"up_bias": torch.ones(20)}, "must come with up_weight"),
+        ("swiglu", {"up_weight": torch.ones(40, 24).half()}, "up_weight must be torch.float32"),
+        ("logits", {"x": torch.ones(24).half()}, "gain must be torch.float16"),
+        ("attention", {"verified": torch.ones(2).long()}, "together, got only verified"),
+        ("attention", {"window": 0}, "window must be an int of at least 1"),
+        ("attention", {"window": 2.0}, "window must be an int of at least 1"),
     ],
 )
 def test_messages(stage, changes, message):
@@ -85,9 +100,9 @@ def test_gradients_are_an_error_under_triton(stage, triton_device):
         assert_accurate(example, example.run("triton"))
 
 
-@pytest.mark.parametrize("stage", STAGES)
-def test_gradients_under_auto(stage, device):
-    example = small(stage, dtype=torch.float64, device=device)
+@pytest.mark.parametrize(("stage", "base"), EVERY_FORM)
+def test_gradients_under_auto(stage, base, device):
+    example = small(stage, base, dtype=torch.float64, device=device)
     if stage in ("qkv", "attention"):
         example.arguments["positions"][0, 0] = -1
     inputs = {n: t for n, t in example.arguments.items() if torch.is_tensor(t) and t.itemsize == 8}

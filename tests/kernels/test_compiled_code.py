@@ -9,7 +9,7 @@ pytest.importorskip("triton")
 
 from kernel_checks.compile_report import Case, compile_in_subprocess, faults
 from kernel_checks.compile_without_gpu import TARGETS
-from kernel_checks.examples import SHAPES, STAGES, Shape
+from kernel_checks.examples import BASE_SHAPES, SHAPES, STAGES, Shape
 from mtp_kernels.triton_ops.tiles import Tiles
 
 ERNIE = SHAPES["ernie-21b"]
@@ -17,6 +17,8 @@ KERNELS = [stage for stage in STAGES if stage != "output"]  # which shares the k
 STREAMING = {
     "concat_linear_kernel",
     "qkv_rope_kernel",
+    "qkv_product_kernel",
+    "norm_linear_kernel",
     "attention_kernel",
     "linear_residual_kernel",
     "swiglu_kernel",
@@ -29,7 +31,8 @@ def check(cases):
         assert reports, case
         for report in reports:
             assert not faults(case.target, report), (case, report)
-            if report.kernel in STREAMING and case.rows <= 32:
+            only_finishes = report.kernel == "qkv_rope_kernel" and case.shape.head_norms
+            if report.kernel in STREAMING and case.rows <= 32 and not only_finishes:
                 assert report.stream_load_bits == 128, (case, report)
                 if case.rows > 1 and case.dtype != torch.float32:
                     assert report.tensor_core, (case, report)
@@ -39,6 +42,29 @@ def check(cases):
 def test_every_kernel_on_every_target(target):
     cases = [Case(target, stage, ERNIE, rows) for stage in KERNELS for rows in (1, 8)]
     check(cases + [Case(target, stage, ERNIE, 512) for stage in ("concat", "swiglu")])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_verify_passes_and_prompts_of_real_bases(target):
+    mistral, mimo, qwen3 = (BASE_SHAPES[name] for name in ("mistral-7b", "mimo-7b", "qwen3-8b"))
+    passes = [
+        ("qkv", mimo, 1),
+        ("qkv", qwen3, 16),
+        ("attention", mistral, 16),
+        ("swiglu", mimo, 16),
+    ]
+    prompts = [("qkv", qwen3, 2048), ("attention", mistral, 2048)]
+    cases = [Case(target, *sizes, tree=True) for sizes in passes]
+    check(cases + [Case(target, *sizes) for sizes in prompts])
+
+
+def test_the_size_of_a_tree_causes_no_compilation():
+    """Each size also shifts the positions, the slots and `verified` within their one tensor."""
+    mistral = BASE_SHAPES["mistral-7b"]
+    sizes = [("qkv", mistral, rows) for rows in (2, 3, 8, 15)]
+    sizes += [("attention", mistral, rows) for rows in (1, 2, 7, 16)]
+    compiled = compile_in_subprocess([Case("sm90", *size, tree=True) for size in sizes])
+    assert len({reports[0].binary for reports in compiled}) == 2
 
 
 def test_other_dtypes_shapes_and_options():

@@ -1,18 +1,21 @@
 """Launches, bytes and offsets. Bounds and grid order are checked wherever the interpreter runs."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mtp_kernels
 from kernel_checks.accuracy import assert_accurate
-from kernel_checks.examples import STAGES, Shape, make_example
+from kernel_checks.examples import BASE_STAGES, DRAFT_STAGES, STAGES, Shape, make_example
 
 SHAPE = Shape(hidden=130, heads=4, kv_heads=2, head_dim=16, intermediate=70, vocabulary=500)
+BASE = replace(SHAPE, separate=True, qkv_bias=True, head_norms=True, window=200)
 
 
 def test_a_one_row_step_is_nine_launches(launches):
-    for stage in STAGES:
+    for stage in DRAFT_STAGES:
         make_example(stage, SHAPE, options=True).run("triton")
     assert len(launches) == 9
 
@@ -33,6 +36,41 @@ def test_attention_reads_the_slots_in_use_once_on_a_fixed_grid(launches):
         example.with_arguments(positions=torch.arange(length - 4, length)[None]).run("triton")
         for cache in example.streamed():
             assert launches[-2].bytes_read_from(cache) == cache[:, :, :length].nbytes
+    assert len({(launch.kernel, launch.grid) for launch in launches}) == 2
+
+
+@pytest.mark.parametrize(("head_norms", "count"), [(False, 6), (True, 7)])
+@pytest.mark.parametrize("tokens", [1, 16])
+def test_launches_of_a_base_layer_on_a_tree(head_norms, count, tokens, launches):
+    shape = replace(BASE, head_norms=head_norms)
+    for stage in BASE_STAGES[:-1]:
+        make_example(stage, shape, 1, tokens, tree=True).run("triton")
+    assert len(launches) == count
+
+
+@pytest.mark.parametrize("stage", ["qkv", "swiglu"])
+@pytest.mark.parametrize(("rows", "head_norms"), [(1, False), (16, True)])
+def test_separate_matrices_are_read_once_where_they_lie(stage, rows, head_norms, launches):
+    example = make_example(stage, replace(BASE, head_norms=head_norms), rows, capacity=4)
+    example.run("triton")
+    for weight in example.streamed():
+        assert sum(launch.bytes_read_from(weight) for launch in launches) == weight.nbytes
+
+
+@pytest.mark.parametrize("tree", [False, True])
+def test_attention_reads_nothing_before_the_window(tree, launches):
+    example = make_example("attention", BASE, 1, 4, tree=tree, capacity=1000)
+    example.run("triton")
+    oldest = 996 - BASE.window + 1
+    for cache in example.streamed():
+        assert launches[0].bytes_read_from(cache) == cache[:, :, oldest:].nbytes
+
+
+def test_the_grid_of_a_verify_pass_depends_only_on_shapes(launches):
+    example = make_example("attention", BASE, 1, 4, tree=True, capacity=1000)
+    for verified in (0, 333, 996):
+        positions = torch.arange(verified, verified + 4)[None]
+        example.with_arguments(positions=positions, verified=positions[:, 0]).run("triton")
     assert len({(launch.kernel, launch.grid) for launch in launches}) == 2
 
 
@@ -68,6 +106,17 @@ def test_the_last_token_of_a_longer_input_costs_no_copy(stage, batch, launches, 
     assert work.names == [f"mtp_kernels::{STAGES[stage][0]}"]
 
 
+@pytest.mark.parametrize("stage", BASE_STAGES)
+@pytest.mark.parametrize("tokens", [3, 40])
+def test_a_base_costs_no_copy_and_no_synchronisation(stage, tokens, launches, monkeypatch):
+    monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", lambda *_, **__: None)
+    example = make_example(stage, BASE, 2, tokens, dtype=torch.float16, tree=True)
+    with DeviceWork() as work:
+        example.launch()
+    products = 0 if tokens == 3 or stage == "attention" else len(example.streamed())
+    assert [name.split(".")[0] for name in work.names] == ["aten::mm"] * products
+
+
 def spread(tensor, axis):
     """Return an equal view that spans over 2**31 elements, with strides that fit in 32 bits.
 
@@ -101,6 +150,23 @@ def spread(tensor, axis):
 def test_offsets_beyond_32_bits(stage, name, axis, batch, tokens, launches):
     shape = Shape(hidden=40, heads=3, kv_heads=3, head_dim=4, intermediate=20, vocabulary=50)
     example = make_example(stage, shape, batch, tokens, dtype=torch.float16, capacity=5)
+    spread_out = example.with_arguments(**{name: spread(example.arguments[name], axis)})
+    assert_accurate(spread_out, spread_out.run("triton"))
+
+
+@pytest.mark.parametrize(
+    ("stage", "name", "axis"),
+    [
+        ("qkv", "value_weight", 0),
+        ("swiglu", "up_weight", 0),
+        ("logits", "x", 0),
+        ("attention", "key_cache", 2),
+        *(("attention", "mask", axis) for axis in range(3)),
+    ],
+)
+def test_offsets_of_a_base_beyond_32_bits(stage, name, axis, launches):
+    shape = Shape(40, 3, 3, 4, 20, 50, separate=True)
+    example = make_example(stage, shape, 3, 3, dtype=torch.float16, tree=True, capacity=5)
     spread_out = example.with_arguments(**{name: spread(example.arguments[name], axis)})
     assert_accurate(spread_out, spread_out.run("triton"))
 

@@ -1,11 +1,12 @@
-"""Every operation, on both back ends, against fp64."""
+"""Every operation, on every back end, against fp64."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
-from kernel_checks.accuracy import assert_accurate
+from kernel_checks.accuracy import check
 from kernel_checks.examples import SHAPES, STAGES, Shape, make_example
 
 ODD = Shape(hidden=75, heads=6, kv_heads=2, head_dim=10, intermediate=53, vocabulary=301)
@@ -14,19 +15,6 @@ PROJECTIONS = [stage for stage in STAGES if stage not in ("attention", "down")]
 every_stage = pytest.mark.parametrize("stage", [*PROJECTIONS, "attention"])
 every_projection = pytest.mark.parametrize("stage", PROJECTIONS)
 every_regime = pytest.mark.parametrize("rows", [1, 3, 33])
-
-
-def check(example, backend):
-    """Check the result, and that nothing changed but the cache slots that were to be written."""
-    tensors = {name: t for name, t in example.arguments.items() if torch.is_tensor(t)}
-    expected = {name: t.clone() for name, t in tensors.items()}
-    assert_accurate(example, example.run(backend))
-    if example.stage == "qkv":
-        for name in ("key_cache", "value_cache"):
-            for sequence, positions in enumerate(tensors["positions"].tolist()):
-                slots = [p for p in positions if 0 <= p < tensors[name].shape[2]]
-                expected[name][sequence, :, slots] = tensors[name][sequence, :, slots]
-    torch.testing.assert_close(tensors, expected, rtol=0, atol=0, equal_nan=True)
 
 
 @every_stage
@@ -90,7 +78,7 @@ def test_no_rows(stage, batch, tokens, backend, device):
     check(make_example(stage, ODD, batch, tokens, dtype=torch.float32, device=device), backend)
 
 
-@pytest.mark.parametrize("stage", ["concat", "output", "swiglu", "argmax"])
+@pytest.mark.parametrize("stage", ["concat", "output", "swiglu", "argmax", "logits"])
 @pytest.mark.parametrize("leading", [(), (1,), (1, 1, 1)])
 def test_any_number_of_leading_axes(stage, leading, backend, device):
     example = make_example(stage, ODD, device=device, options=True)
@@ -117,9 +105,11 @@ def with_gaps(tensor, layout):
 @pytest.mark.parametrize("layout", ["padded", "every other", "transposed"])
 def test_strided_inputs(stage, batch, tokens, layout, backend, device):
     int8 = batch == 3
-    example = make_example(
-        stage, ODD, batch, tokens, device=device, int8=int8, options=True, capacity=40
-    )
+    # Some of the cases are a base's layer on a tree.
+    tree = (layout == "every other") != int8
+    shape = replace(ODD, separate=True, head_norms=True, window=30) if tree else ODD
+    settings = {"device": device, "int8": int8, "options": True, "tree": tree, "capacity": 40}
+    example = make_example(stage, shape, batch, tokens, **settings)
     tensors = {name: t for name, t in example.arguments.items() if torch.is_tensor(t)}
     strided = {name: with_gaps(t, layout) for name, t in tensors.items()}
     check(example.with_arguments(**strided), backend)
@@ -167,7 +157,7 @@ def test_small_and_zero_activations(rows, backend, device):
 @pytest.mark.parametrize("in_graph", [False, True])
 def test_padding_and_overrun(stage, positions, in_graph, backend, device, monkeypatch):
     if in_graph:
-        if backend == "triton":
+        if backend != "torch":
             pytest.skip("only the torch path has a second form")
         monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
     positions = torch.tensor(positions, device=device)

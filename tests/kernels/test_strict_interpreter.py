@@ -38,3 +38,15 @@ def test_the_grid_is_shuffled(launches):
     order = torch.empty(20, dtype=torch.int32)
     order_kernel[(20,)](torch.zeros(1, dtype=torch.int32), order)
     assert order.tolist() != sorted(order.tolist()) == list(range(20))
+
+
+@triton.jit
+def promise_kernel(source_ptr):
+    tl.load(tl.multiple_of(source_ptr + 4 * tl.arange(0, 2), 16))
+
+
+def test_a_false_promise_of_alignment_is_caught(launches):
+    source = torch.ones(8)
+    promise_kernel[(1,)](source)
+    with pytest.raises(triton.runtime.errors.InterpreterError, match="not multiples of 16"):
+        promise_kernel[(1,)](source[1:])

@@ -14,7 +14,7 @@ from mtp_kernels.triton_ops.tiles import AttentionTiles, Tiles, choose_attention
 SHAPE = Shape(hidden=70, heads=2, kv_heads=1, head_dim=12, intermediate=21, vocabulary=90)
 
 
-@pytest.mark.parametrize("stage", ["concat", "qkv", "output", "swiglu", "argmax"])
+@pytest.mark.parametrize("stage", ["concat", "qkv", "output", "swiglu", "argmax", "logits"])
 @pytest.mark.parametrize(
     ("rows", "tiles"),
     [
@@ -32,8 +32,10 @@ def test_chosen_tiles(stage, rows, tiles, triton_device):
 @pytest.mark.parametrize(
     "tiles", [AttentionTiles(16, 16, 1, 4, 2), AttentionTiles(32, 16, 7, 2, 1)]
 )
-def test_chosen_attention_tiles(tiles, triton_device):
-    example = make_example("attention", SHAPE, 1, 9, device=triton_device, capacity=70)
+@pytest.mark.parametrize(("tokens", "tree"), [(9, False), (40, True)])
+def test_chosen_attention_tiles(tiles, tokens, tree, triton_device):
+    settings = {"device": triton_device, "tree": tree, "capacity": 70}
+    example = make_example("attention", SHAPE, 1, tokens, **settings)
     assert_accurate(example, example.launch(tiles))
 
 

@@ -1,7 +1,8 @@
 """`cache_attention`: all the queries of one key/value head share a single pass over its slots.
 
 The number of splits is fixed by the capacity, but each takes its share of the slots really in
-use, so a short context in a large cache is spread over the GPU as well as a long one.
+use, so a short context in a large cache is spread over the GPU as well as a long one. A draft
+tree has a loop of its own, so that the long loop over the verified slots reads no mask.
 """
 
 import math
@@ -11,17 +12,48 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mtp_kernels.triton_ops.layout import cache_arguments, unit_stride
+from mtp_kernels.triton_ops.layout import (
+    cache_arguments,
+    token_arguments,
+    token_parameters,
+    unit_stride,
+)
 from mtp_kernels.triton_ops.runtime import COMPILER_OPTIONS, launching_on
 from mtp_kernels.triton_ops.tiles import AttentionTiles, choose_attention_tiles
 
+# These change from call to call, and their alignment must not cause a new compilation.
+_TREE = [
+    "verified_ptr",
+    "verified_stride",
+    *token_parameters("mask"),
+    "mask_draft_stride",
+    "drafts",
+]
+_CHANGING = [*token_parameters("positions"), *_TREE, "tokens", "window"]
 
-@triton.jit(do_not_specialize=["positions_ptr", "positions_batch_stride", "positions_token_stride"])
+
+@triton.jit
+def _attend_block(q, keys_ptr, values_ptr, live, seen, log2_scale, best, mass, out):
+    """Add the `live` [S, D] entries of a block to the online softmax, where `seen` [Q, S]."""
+    keys = tl.load(keys_ptr, live, 0.0)
+    values = tl.load(values_ptr, live, 0.0)
+    scores = tl.dot(q, tl.trans(keys), input_precision="ieee") * log2_scale
+    scores = tl.where(seen, scores, float("-inf"))
+    higher = tl.maximum(best, tl.max(scores, 1))
+    weights, decay = tl.exp2(scores - higher[:, None]), tl.exp2(best - higher)
+    mass = mass * decay + tl.sum(weights, 1)
+    out = tl.dot(weights.to(q.dtype), values, out * decay[:, None], input_precision="ieee")
+    return higher, mass, out
+
+
+@triton.jit(do_not_specialize=_CHANGING)
 def attention_kernel(
     q_ptr,
     keys_ptr,
     values_ptr,
     positions_ptr,
+    verified_ptr,
+    mask_ptr,
     out_ptr,
     log_mass_ptr,
     q_batch_stride,
@@ -37,7 +69,13 @@ def attention_kernel(
     values_dim_stride,
     positions_batch_stride,
     positions_token_stride,
+    verified_stride,
+    mask_batch_stride,
+    mask_token_stride,
+    mask_draft_stride,
     tokens,
+    drafts,
+    window,
     capacity,
     log2_scale,
     KV_HEADS: tl.constexpr,
@@ -62,10 +100,22 @@ def attention_kernel(
     positions = tl.load(positions_ptr + token * positions_token_stride, query_mask, -1)
     q_rows = q_ptr + batch * q_batch_stride + token * q_token_stride + head * q_head_stride
     q = tl.load(q_rows[:, None] + dims, mask, 0.0)
-    lengths = (tl.minimum(tl.maximum(positions, -1), capacity - 1) + 1).to(tl.int32)
-    longest = tl.max(lengths)
-    share = tl.cdiv(longest, splits * BLOCK_S) * BLOCK_S
-    end = tl.minimum((split + 1) * share, longest)
+
+    # Outside the tree, a query sees the slots from its start up to, but not including, its end.
+    ends = tl.minimum(positions, capacity - 1) + 1
+    if mask_ptr is not None:
+        verified = tl.load(verified_ptr + batch * verified_stride)
+        ends = tl.minimum(ends, verified)
+    ends = tl.maximum(ends, 0).to(tl.int32)
+    first = 0
+    if window is not None:
+        starts = tl.maximum(tl.maximum(positions, 0) - window + 1, 0)
+        ends = tl.where(starts < ends, ends, 0)
+        starts = tl.where(starts < ends, starts, capacity).to(tl.int32)
+        first = tl.minimum(tl.min(starts), tl.max(ends))
+    last = tl.max(ends)
+    share = tl.cdiv(last - first, splits * BLOCK_S) * BLOCK_S
+    end = tl.minimum(first + (split + 1) * share, last)
 
     keys_ptr += batch * keys_batch_stride + kv_head * keys_head_stride + dims * keys_dim_stride
     values_ptr += (
@@ -74,18 +124,35 @@ def attention_kernel(
     best = tl.full((BLOCK_Q,), -1e30, tl.float32)  # finite, as -inf minus -inf is NaN
     mass = tl.zeros((BLOCK_Q,), tl.float32)
     out = tl.zeros((BLOCK_Q, BLOCK_D), tl.float32)
-    for start in range(split * share, end, BLOCK_S):
+    for start in range(first + split * share, end, BLOCK_S):
         slots = start + tl.arange(0, BLOCK_S)
         index, live = slots.to(tl.int64)[:, None], (slots < end)[:, None] & dim_mask
-        keys = tl.load(keys_ptr + index * keys_slot_stride, live, 0.0)
-        values = tl.load(values_ptr + index * values_slot_stride, live, 0.0)
-        scores = tl.dot(q, tl.trans(keys), input_precision="ieee") * log2_scale
-        scores = tl.where(slots[None, :] < lengths[:, None], scores, float("-inf"))
-        higher = tl.maximum(best, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - higher[:, None]), tl.exp2(best - higher)
-        mass = mass * decay + tl.sum(weights, 1)
-        out = tl.dot(weights.to(q.dtype), values, out * decay[:, None], input_precision="ieee")
-        best = higher
+        seen = slots[None, :] < ends[:, None]
+        if window is not None:
+            seen &= slots[None, :] >= starts[:, None]
+        best, mass, out = _attend_block(
+            q, keys_ptr + index * keys_slot_stride, values_ptr + index * values_slot_stride,
+            live, seen, log2_scale, best, mass, out,
+        )  # fmt: skip
+
+    if mask_ptr is not None:
+        mask_rows = mask_ptr + batch * mask_batch_stride + token * mask_token_stride
+        # The last split has had the least to do, so it takes the tree's first block.
+        for start in tl.range(
+            (splits - 1 - split) * BLOCK_S, drafts, splits * BLOCK_S, num_stages=1
+        ):
+            nodes = (start + tl.arange(0, BLOCK_S)).to(tl.int64)
+            node_slots = verified + nodes
+            inside = (nodes < drafts) & (node_slots >= 0) & (node_slots < capacity)
+            entries = mask_rows[:, None] + nodes[None, :] * mask_draft_stride
+            allowed = tl.load(entries, (positions >= 0)[:, None] & inside[None, :], 0) != 0
+            # A slot that nobody sees may hold NaN, which a weight of zero would not stop.
+            used = tl.max(allowed.to(tl.int32), 0) != 0
+            best, mass, out = _attend_block(
+                q, keys_ptr + node_slots[:, None] * keys_slot_stride,
+                values_ptr + node_slots[:, None] * values_slot_stride,
+                used[:, None] & dim_mask, allowed, log2_scale, best, mass, out,
+            )  # fmt: skip
 
     empty = mass == 0
     mass = tl.where(empty, 1.0, mass)
@@ -123,6 +190,9 @@ def launch(
     key_cache: Tensor,
     value_cache: Tensor,
     positions: Tensor,
+    verified: Tensor | None,
+    mask: Tensor | None,
+    window: int | None,
     tiles: AttentionTiles | None = None,
 ) -> Tensor:
     out = _empty_result(q)
@@ -132,7 +202,7 @@ def launch(
     batch, tokens, heads, head_dim = q.shape
     kv_heads = key_cache.shape[1]
     group, queries = heads // kv_heads, batch * tokens * heads
-    tiles = tiles or choose_attention_tiles(q, key_cache)
+    tiles = tiles or choose_attention_tiles(q, key_cache, window)
     block_d = max(triton.next_power_of_2(head_dim), 16)
     parts, log_mass = out, None
     if tiles.splits > 1:
@@ -140,16 +210,13 @@ def launch(
         log_mass = q.new_empty(queries, tiles.splits, dtype=torch.float32)
     attention_kernel[(batch * kv_heads * triton.cdiv(tokens * group, tiles.queries), tiles.splits)](
         **cache_arguments(key_cache, value_cache),
-        q_ptr=q,
-        positions_ptr=positions,
+        **token_arguments(q=q, positions=positions),
+        **_tree_arguments(verified, mask),
         out_ptr=parts,
         log_mass_ptr=log_mass,
-        q_batch_stride=q.stride(0),
-        q_token_stride=q.stride(1),
         q_head_stride=q.stride(2),
-        positions_batch_stride=positions.stride(0),
-        positions_token_stride=positions.stride(1),
         tokens=tokens,
+        window=window,
         log2_scale=math.log2(math.e) / math.sqrt(head_dim),
         GROUP=group,
         BLOCK_Q=tiles.queries,
@@ -167,6 +234,13 @@ def launch(
     return out
 
 
+def _tree_arguments(verified: Tensor | None, mask: Tensor | None) -> dict[str, Tensor | int | None]:
+    if verified is None or mask is None:
+        return dict.fromkeys(_TREE)
+    values: list[Tensor | int] = [verified, verified.stride(0), mask, *mask.stride(), mask.shape[2]]
+    return dict(zip(_TREE, values, strict=True))
+
+
 def _empty_result(q: Tensor, *_: object) -> Tensor:
     batch, tokens, heads, head_dim = q.shape
     return q.new_empty(batch, tokens, heads * head_dim)
@@ -182,10 +256,8 @@ def operation(
     mask: Tensor | None,
     window: int | None,
 ) -> Tensor:
-    if mask is not None or window is not None:
-        raise NotImplementedError("the kernel takes neither a window nor a tree")
     with launching_on(q):
-        return launch(q, key_cache, value_cache, positions)
+        return launch(q, key_cache, value_cache, positions, verified, mask, window)
 
 
 operation.register_fake(_empty_result)

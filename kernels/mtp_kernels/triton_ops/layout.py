@@ -2,7 +2,6 @@
 
 from typing import overload
 
-import torch
 from torch import Tensor
 
 
@@ -20,22 +19,17 @@ def as_rows(x: Tensor) -> Tensor:
     return unit_stride(x.reshape(-1, x.shape[-1]))
 
 
-def restack(*parts: Tensor | None) -> Tensor | None:
-    """Return the stacked tensor of which these are consecutive views."""
-    first = parts[0]
-    if first is None:
-        if any(part is not None for part in parts):
-            raise NotImplementedError("the kernels take only stacked biases")
-        return None
-    rows = 0
-    for part in parts:
-        start = first.data_ptr() + rows * first.stride(0) * first.itemsize
-        if part is None:
-            raise NotImplementedError("the kernels take only stacked biases")
-        if part.data_ptr() != start or part.untyped_storage() is not first.untyped_storage():
-            return torch.cat([part for part in parts if part is not None])
-        rows += len(part)
-    return first.as_strided((rows, *first.shape[1:]), first.stride())
+def token_arguments(**tensors: Tensor) -> dict[str, Tensor | int]:
+    """Return the keyword arguments that give a kernel tensors [B, S, ...], in any layout."""
+    arguments: dict[str, Tensor | int] = {}
+    for name, tensor in tensors.items():
+        arguments |= zip(token_parameters(name), (tensor, *tensor.stride()[:2]), strict=True)
+    return arguments
+
+
+def token_parameters(name: str) -> tuple[str, str, str]:
+    """Name a kernel's parameters for one tensor of `token_arguments`."""
+    return f"{name}_ptr", f"{name}_batch_stride", f"{name}_token_stride"
 
 
 def cache_arguments(key_cache: Tensor, value_cache: Tensor) -> dict[str, Tensor | int]:

@@ -72,8 +72,9 @@ def launch(
         return _empty_results(x, gain, weight)
     tiles = tiles or choose_tiles(rows, weight, x.dtype)
     if tiles.library:
-        normed = rms_norm(as_rows(x), unit_stride(gain), eps).view(x.shape)
-        return normed, library_linear(normed, weight, weight_scale, bias)
+        normed = rms_norm(as_rows(x), unit_stride(gain), eps)
+        out = library_linear(normed, weight, weight_scale, bias)
+        return normed.view(x.shape), out.view(*x.shape[:-1], outputs)
     normed, out = _empty_results(x, gain, weight)
     (programs,) = tile_grid(rows, outputs, tiles)
     norm_linear_kernel[(programs + rows,)](

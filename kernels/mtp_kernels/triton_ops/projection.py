@@ -1,4 +1,4 @@
-"""The product that five of the operations share: `(rmsnorm(x) * gain) @ weight.T` for one tile.
+"""The product that the operations share: `(rmsnorm(x) * gain) @ weight.T` for one tile.
 
 Each program streams its own rows of the weight exactly once. The norm's statistics are gathered
 in that same loop and applied to the fp32 sums afterwards, so the weight never waits for them.
@@ -110,6 +110,40 @@ def _matrix_loop(
 
 
 @triton.jit
+def multiply(
+    x_rows,
+    gain_ptr,
+    weight_rows,
+    eps,
+    row_mask,
+    col_mask,
+    INPUTS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SPLITS: tl.constexpr,
+    STAGES: tl.constexpr,
+):
+    """Return the fp32 product [M, N] of the rows at `x_rows` [M] and at `weight_rows` [N]."""
+    if x_rows.shape[0] == 1:
+        out, squares = _vector_loop(
+            x_rows, gain_ptr, weight_rows, col_mask, INPUTS, BLOCK_K, STAGES
+        )
+    else:
+        out, squares = _matrix_loop(
+            x_rows, gain_ptr, weight_rows, row_mask, col_mask, INPUTS, BLOCK_K, SPLITS
+        )
+    if gain_ptr is not None:
+        out *= tl.rsqrt(squares / INPUTS + eps)[:, None]
+    return out
+
+
+@triton.jit
+def load_product(product_rows, row_mask, cols, col_mask):
+    """Return, in fp32, a tile of a product that an earlier launch stored."""
+    mask = row_mask[:, None] & col_mask[None, :]
+    return tl.load(product_rows[:, None] + cols[None, :], mask, 0.0).to(tl.float32)
+
+
+@triton.jit
 def project(
     x_rows,
     gain_ptr,
@@ -130,22 +164,14 @@ def project(
     Without a gain there is no norm. Without a weight, `x_rows` already holds the product.
     """
     if weight_ptr is None:
-        mask = row_mask[:, None] & col_mask[None, :]
-        out = tl.load(x_rows[:, None] + cols[None, :], mask, 0.0).to(tl.float32)
+        out = load_product(x_rows, row_mask, cols, col_mask)
     else:
         if scale_ptr is not None:
             scale = tl.load(scale_ptr + cols, col_mask, 0.0)
         weight_rows = weight_ptr + cols.to(tl.int64) * weight_stride
-        if x_rows.shape[0] == 1:
-            out, squares = _vector_loop(
-                x_rows, gain_ptr, weight_rows, col_mask, INPUTS, BLOCK_K, STAGES
-            )
-        else:
-            out, squares = _matrix_loop(
-                x_rows, gain_ptr, weight_rows, row_mask, col_mask, INPUTS, BLOCK_K, SPLITS
-            )
-        if gain_ptr is not None:
-            out *= tl.rsqrt(squares / INPUTS + eps)[:, None]
+        out = multiply(
+            x_rows, gain_ptr, weight_rows, eps, row_mask, col_mask, INPUTS, BLOCK_K, SPLITS, STAGES
+        )
         if scale_ptr is not None:
             out *= scale[None, :]
     return out

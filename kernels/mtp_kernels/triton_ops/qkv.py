@@ -1,4 +1,8 @@
-"""`norm_qkv_rope`: each program takes whole RoPE pairs, and stores them where they belong."""
+"""`norm_qkv_rope`: each program takes whole RoPE pairs, and stores them where they belong.
+
+A q/k norm needs a whole head, and tiles that wide would leave most of the GPU idle. So with those
+norms one launch stores the product, and a second finishes it a head at a time.
+"""
 
 from typing import Any
 
@@ -7,16 +11,64 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mtp_kernels.triton_ops.layout import cache_arguments, restack, unit_stride
-from mtp_kernels.triton_ops.projection import (
-    project,
-    projection_arguments,
-    split_pairs,
-    tile_grid,
-    tile_indices,
+from mtp_kernels.triton_ops.layout import (
+    cache_arguments,
+    token_arguments,
+    token_parameters,
+    unit_stride,
 )
+from mtp_kernels.triton_ops.projection import split_pairs, tile_grid, tile_indices
 from mtp_kernels.triton_ops.runtime import launching_on
-from mtp_kernels.triton_ops.tiles import Tiles, choose_tiles
+from mtp_kernels.triton_ops.stack import (
+    Stack,
+    load_stack,
+    product_arguments,
+    project_stack,
+    stack_arguments,
+)
+from mtp_kernels.triton_ops.tiles import Tiles, choose_head_tiles, choose_tiles
+
+# These change from call to call, and their alignment must not cause a new compilation.
+_CHANGING = [*token_parameters("positions"), *token_parameters("slots"), "tokens", "table_rows"]
+
+
+@triton.jit
+def qkv_product_kernel(
+    x_ptr,
+    gain_ptr,
+    query_weight_ptr,
+    key_weight_ptr,
+    value_weight_ptr,
+    query_scale_ptr,
+    key_scale_ptr,
+    value_scale_ptr,
+    x_stride,
+    query_stride,
+    key_stride,
+    value_stride,
+    n_rows,
+    eps,
+    out_ptr,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SPLITS: tl.constexpr,
+    STAGES: tl.constexpr,
+):
+    rows, cols = tile_indices(n_rows, BLOCK_M, BLOCK_N)
+    row_mask, col_mask = rows < n_rows, cols < OUTPUTS
+    product = project_stack(
+        x_ptr + rows * x_stride, gain_ptr, query_weight_ptr, key_weight_ptr, value_weight_ptr,
+        query_scale_ptr, key_scale_ptr, value_scale_ptr, query_stride, key_stride, value_stride,
+        eps, row_mask, cols, col_mask, KEYS, VALUES, ALIGNED, INPUTS, BLOCK_K, SPLITS, STAGES,
+    )  # fmt: skip
+    mask = row_mask[:, None] & col_mask[None, :]
+    tl.store(out_ptr + rows[:, None] * OUTPUTS + cols[None, :], product, mask)
 
 
 @triton.jit
@@ -38,23 +90,37 @@ def _store_in_cache(
     tl.store(cache_ptr + row_offsets[:, None] + col_offsets[None, :], values, mask)
 
 
-@triton.jit(do_not_specialize=["positions_ptr", "positions_stride"])
+@triton.jit(do_not_specialize=_CHANGING)
 def qkv_rope_kernel(
     x_ptr,
     gain_ptr,
-    weight_ptr,
-    scale_ptr,
+    query_weight_ptr,
+    key_weight_ptr,
+    value_weight_ptr,
+    query_scale_ptr,
+    key_scale_ptr,
+    value_scale_ptr,
     x_stride,
-    weight_stride,
+    query_stride,
+    key_stride,
+    value_stride,
     n_rows,
     eps,
-    bias_ptr,
+    query_bias_ptr,
+    key_bias_ptr,
+    value_bias_ptr,
+    query_gain_ptr,
+    key_gain_ptr,
     positions_ptr,
+    slots_ptr,
     cos_sin_ptr,
     q_ptr,
     keys_ptr,
     values_ptr,
-    positions_stride,
+    positions_batch_stride,
+    positions_token_stride,
+    slots_batch_stride,
+    slots_token_stride,
     cos_sin_stride,
     keys_batch_stride,
     keys_head_stride,
@@ -65,11 +131,14 @@ def qkv_rope_kernel(
     values_slot_stride,
     values_dim_stride,
     tokens,
+    table_rows,
     capacity,
+    HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    HEAD_LANES: tl.constexpr,
     INTERLEAVED: tl.constexpr,
-    OUTPUTS: tl.constexpr,
+    ALIGNED: tl.constexpr,
     INPUTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -77,31 +146,49 @@ def qkv_rope_kernel(
     SPLITS: tl.constexpr,
     STAGES: tl.constexpr,
 ):
+    """Each head has `HEAD_LANES` lanes: its size or, with q/k norms, a whole tile."""
     HALF: tl.constexpr = HEAD_DIM // 2
-    HEADS: tl.constexpr = OUTPUTS // HEAD_DIM - 2 * KV_HEADS
+    KEYS: tl.constexpr = HEADS * HEAD_DIM
+    VALUES: tl.constexpr = KEYS + KV_HEADS * HEAD_DIM
     rows, lanes = tile_indices(n_rows, BLOCK_M, BLOCK_N)
-    row_mask, col_mask = rows < n_rows, lanes < OUTPUTS
     # Neighbouring lanes hold the two members of a pair, in either style.
-    heads, pairs = lanes // HEAD_DIM, lanes % HEAD_DIM // 2
-    dims = lanes % HEAD_DIM if INTERLEAVED else pairs + lanes % 2 * HALF
+    heads, pairs = lanes // HEAD_LANES, lanes % HEAD_LANES // 2
+    dims = lanes % HEAD_LANES if INTERLEAVED else pairs + lanes % 2 * HALF
     cols = heads * HEAD_DIM + dims
-    positions = tl.load(positions_ptr + rows * positions_stride, row_mask, -1)
-    product = project(
-        x_ptr + rows * x_stride, gain_ptr, weight_ptr, scale_ptr, weight_stride, eps,
-        row_mask, cols, col_mask, INPUTS, BLOCK_K, SPLITS, STAGES,
+    row_mask, col_mask = rows < n_rows, lanes < (HEADS + 2 * KV_HEADS) * HEAD_LANES
+    if HEAD_LANES > HEAD_DIM:
+        col_mask &= pairs < HALF
+        pairs = tl.minimum(pairs, HALF - 1)
+    batch, token = rows // tokens, rows % tokens
+    positions_ptr += batch * positions_batch_stride + token * positions_token_stride
+    slots_ptr += batch * slots_batch_stride + token * slots_token_stride
+    positions, slots = tl.load(positions_ptr, row_mask, 0), tl.load(slots_ptr, row_mask, -1)
+    product = project_stack(
+        x_ptr + rows * x_stride, gain_ptr, query_weight_ptr, key_weight_ptr, value_weight_ptr,
+        query_scale_ptr, key_scale_ptr, value_scale_ptr, query_stride, key_stride, value_stride,
+        eps, row_mask, cols, col_mask, KEYS, VALUES, ALIGNED, INPUTS, BLOCK_K, SPLITS, STAGES,
     )  # fmt: skip
-    if bias_ptr is not None:
-        product += tl.load(bias_ptr + cols, col_mask, 0.0).to(tl.float32)[None, :]
+    bias = load_stack(query_bias_ptr, key_bias_ptr, value_bias_ptr, cols, col_mask, KEYS, VALUES)
+    product += bias[None, :]
 
-    slots = tl.minimum(tl.maximum(positions, 0), capacity - 1)
-    angles = cos_sin_ptr + slots[:, None] * cos_sin_stride + pairs[None, :]
-    first, second = split_pairs(product)
+    normed = product
+    if query_gain_ptr is not None:
+        gains = tl.where(
+            heads < HEADS,
+            tl.load(query_gain_ptr + dims, col_mask, 0.0),
+            tl.load(key_gain_ptr + dims, col_mask, 0.0),
+        )
+        shrink = tl.rsqrt(tl.sum(product * product, 1) / HEAD_DIM + eps)
+        normed = product * shrink[:, None] * gains.to(tl.float32)[None, :]
+    positions = tl.minimum(tl.maximum(positions, 0), table_rows - 1)
+    angles = cos_sin_ptr + positions[:, None] * cos_sin_stride + pairs[None, :]
+    first, second = split_pairs(normed)
     turned = tl.reshape(tl.join(-second, first), (BLOCK_M, BLOCK_N))
-    rotated = product * tl.load(angles) + turned * tl.load(angles + HALF)
+    rotated = normed * tl.load(angles) + turned * tl.load(angles + HALF)
 
-    q_offsets = rows[:, None] * (HEADS * HEAD_DIM) + cols[None, :]
-    tl.store(q_ptr + q_offsets, rotated, row_mask[:, None] & (heads < HEADS)[None, :])
-    kept, batch = (slots == positions)[:, None], rows // tokens
+    q_mask = row_mask[:, None] & (col_mask & (heads < HEADS))[None, :]
+    tl.store(q_ptr + rows[:, None] * KEYS + cols[None, :], rotated, q_mask)
+    kept = ((slots >= 0) & (slots < capacity))[:, None] & col_mask[None, :]
     key_heads, value_heads = heads - HEADS, heads - HEADS - KV_HEADS
     _store_in_cache(
         keys_ptr, keys_batch_stride, keys_head_stride, keys_slot_stride, keys_dim_stride,
@@ -111,17 +198,26 @@ def qkv_rope_kernel(
     _store_in_cache(
         values_ptr, values_batch_stride, values_head_stride, values_slot_stride, values_dim_stride,
         batch, slots, value_heads, dims, product,
-        kept & ((value_heads >= 0) & col_mask)[None, :],
+        kept & (value_heads >= 0)[None, :],
     )  # fmt: skip
 
 
 def launch(
     x: Tensor,
     gain: Tensor,
-    weight: Tensor,
-    weight_scale: Tensor | None,
-    bias: Tensor | None,
+    query_weight: Tensor,
+    key_weight: Tensor,
+    value_weight: Tensor,
+    query_scale: Tensor | None,
+    key_scale: Tensor | None,
+    value_scale: Tensor | None,
+    query_bias: Tensor | None,
+    key_bias: Tensor | None,
+    value_bias: Tensor | None,
+    query_gain: Tensor | None,
+    key_gain: Tensor | None,
     positions: Tensor,
+    slots: Tensor,
     cos_sin: Tensor,
     key_cache: Tensor,
     value_cache: Tensor,
@@ -129,30 +225,58 @@ def launch(
     interleaved: bool,
     tiles: Tiles | None = None,
 ) -> Tensor:
-    q = _empty_queries(x, weight, key_cache)
-    rows = positions.numel()
+    q = _empty_queries(x, query_weight, key_cache)
+    rows, (heads, head_dim) = positions.numel(), q.shape[2:]
     if rows == 0:
         return q
-    positions, cos_sin = positions.reshape(-1), unit_stride(cos_sin)
-    tiles = tiles or choose_tiles(rows, weight, x.dtype)
-    qkv_rope_kernel[tile_grid(rows, weight.shape[0], tiles)](
-        **projection_arguments(x, gain, weight, weight_scale, eps, tiles),
+    stack = {
+        "query": (query_weight, query_scale),
+        "key": (key_weight, key_scale),
+        "value": (value_weight, value_scale),
+    }
+    all_heads = heads + 2 * key_cache.shape[1]
+    tiles = tiles or choose_tiles(rows, query_weight, x.dtype, all_heads * head_dim)
+    arguments, head_lanes = stack_arguments(x, gain, stack, eps, tiles), head_dim
+    if query_gain is not None:
+        product = arguments["x_ptr"] if tiles.library else _store_product(arguments, stack, tiles)
+        tiles = choose_head_tiles(head_dim)
+        arguments, head_lanes = product_arguments(product, stack, eps, tiles), tiles.outputs
+    cos_sin = unit_stride(cos_sin)
+    qkv_rope_kernel[tile_grid(rows, all_heads * head_lanes, tiles)](
+        **arguments,
         **cache_arguments(key_cache, value_cache),
-        bias_ptr=unit_stride(bias),
-        positions_ptr=positions,
+        **token_arguments(positions=positions, slots=slots),
+        query_bias_ptr=unit_stride(query_bias),
+        key_bias_ptr=unit_stride(key_bias),
+        value_bias_ptr=unit_stride(value_bias),
+        query_gain_ptr=unit_stride(query_gain),
+        key_gain_ptr=unit_stride(key_gain),
         cos_sin_ptr=cos_sin,
         q_ptr=q,
-        positions_stride=positions.stride(0),
         cos_sin_stride=cos_sin.stride(0),
         tokens=x.shape[1],
+        table_rows=len(cos_sin),
+        HEADS=heads,
+        HEAD_LANES=head_lanes,
         INTERLEAVED=interleaved,
     )
     return q
 
 
-def _empty_queries(x: Tensor, weight: Tensor, key_cache: Tensor) -> Tensor:
-    _, kv_heads, _, head_dim = key_cache.shape
-    return x.new_empty(*x.shape[:2], weight.shape[0] // head_dim - 2 * kv_heads, head_dim)
+def _store_product(arguments: dict[str, Any], stack: Stack, tiles: Tiles) -> Tensor:
+    """Return the fp32 product [rows, outputs] that `stack_arguments` describes."""
+    queries, keys, values = (len(weight) for weight, _ in stack.values())
+    rows, outputs = arguments["n_rows"], queries + keys + values
+    product: Tensor = arguments["x_ptr"].new_empty(rows, outputs, dtype=torch.float32)
+    qkv_product_kernel[tile_grid(rows, outputs, tiles)](
+        **arguments, out_ptr=product, KEYS=queries, VALUES=queries + keys, OUTPUTS=outputs
+    )
+    return product
+
+
+def _empty_queries(x: Tensor, query_weight: Tensor, key_cache: Tensor) -> Tensor:
+    head_dim = key_cache.shape[3]
+    return x.new_empty(*x.shape[:2], query_weight.shape[0] // head_dim, head_dim)
 
 
 @torch.library.custom_op("mtp_kernels::norm_qkv_rope", mutates_args=("key_cache", "value_cache"))
@@ -178,19 +302,15 @@ def operation(
     eps: float,
     interleaved: bool,
 ) -> Tensor:
-    if query_gain is not None or not torch.equal(slots, positions):
-        raise NotImplementedError("the kernel takes neither q/k norms nor slots")
-    weight = restack(query_weight, key_weight, value_weight)
-    assert weight is not None
     with launching_on(x):
         return launch(
-            x, gain, weight, restack(query_scale, key_scale, value_scale),
-            restack(query_bias, key_bias, value_bias), positions, cos_sin, key_cache, value_cache,
-            eps, interleaved,
+            x, gain, query_weight, key_weight, value_weight, query_scale, key_scale, value_scale,
+            query_bias, key_bias, value_bias, query_gain, key_gain,
+            positions, slots, cos_sin, key_cache, value_cache, eps, interleaved,
         )  # fmt: skip
 
 
 @operation.register_fake
-def _fake(x: Tensor, gain: Tensor, query_weight: Tensor, *rest: Any) -> Tensor:
-    head_dim = rest[-3].shape[-1]
-    return x.new_empty(*x.shape[:2], query_weight.shape[0] // head_dim, head_dim)
+def _fake(x: Tensor, gain: Tensor, query_weight: Tensor, *others: Any) -> Tensor:
+    *_, key_cache, _value_cache, _eps, _interleaved = others
+    return _empty_queries(x, query_weight, key_cache)

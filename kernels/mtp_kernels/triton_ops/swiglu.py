@@ -5,15 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mtp_kernels.triton_ops.layout import restack
-from mtp_kernels.triton_ops.projection import (
-    project,
-    projection_arguments,
-    split_pairs,
-    tile_grid,
-    tile_indices,
-)
+from mtp_kernels.triton_ops.layout import unit_stride
+from mtp_kernels.triton_ops.projection import split_pairs, tile_grid, tile_indices
 from mtp_kernels.triton_ops.runtime import launching_on
+from mtp_kernels.triton_ops.stack import load_stack, project_stack, stack_arguments
 from mtp_kernels.triton_ops.tiles import Tiles, choose_tiles
 
 
@@ -21,14 +16,20 @@ from mtp_kernels.triton_ops.tiles import Tiles, choose_tiles
 def swiglu_kernel(
     x_ptr,
     gain_ptr,
-    weight_ptr,
-    scale_ptr,
+    gate_weight_ptr,
+    up_weight_ptr,
+    gate_scale_ptr,
+    up_scale_ptr,
     x_stride,
-    weight_stride,
+    gate_stride,
+    up_stride,
     n_rows,
     eps,
+    gate_bias_ptr,
+    up_bias_ptr,
     out_ptr,
-    OUTPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ALIGNED: tl.constexpr,
     INPUTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -36,15 +37,17 @@ def swiglu_kernel(
     SPLITS: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    WIDTH: tl.constexpr = OUTPUTS // 2
+    OUTPUTS: tl.constexpr = 2 * WIDTH
     rows, lanes = tile_indices(n_rows, BLOCK_M, BLOCK_N)
     row_mask, col_mask = rows < n_rows, lanes < OUTPUTS
     cols = lanes // 2 + lanes % 2 * WIDTH  # gate, up, gate, up, ...
-    product = project(
-        x_ptr + rows * x_stride, gain_ptr, weight_ptr, scale_ptr, weight_stride, eps,
-        row_mask, cols, col_mask, INPUTS, BLOCK_K, SPLITS, STAGES,
+    product = project_stack(
+        x_ptr + rows * x_stride, gain_ptr, gate_weight_ptr, up_weight_ptr, None,
+        gate_scale_ptr, up_scale_ptr, None, gate_stride, up_stride, None, eps,
+        row_mask, cols, col_mask, WIDTH, OUTPUTS, ALIGNED, INPUTS, BLOCK_K, SPLITS, STAGES,
     )  # fmt: skip
-    gate, up = split_pairs(product)
+    bias = load_stack(gate_bias_ptr, up_bias_ptr, None, cols, col_mask, WIDTH, OUTPUTS)
+    gate, up = split_pairs(product + bias[None, :])
     _, units = tile_indices(n_rows, BLOCK_M, BLOCK_N // 2)
     mask = row_mask[:, None] & (units < WIDTH)[None, :]
     tl.store(out_ptr + rows[:, None] * WIDTH + units[None, :], gate * tl.sigmoid(gate) * up, mask)
@@ -53,24 +56,33 @@ def swiglu_kernel(
 def launch(
     x: Tensor,
     gain: Tensor,
-    weight: Tensor,
-    weight_scale: Tensor | None,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    gate_scale: Tensor | None,
+    up_scale: Tensor | None,
+    gate_bias: Tensor | None,
+    up_bias: Tensor | None,
     eps: float,
     tiles: Tiles | None = None,
 ) -> Tensor:
-    out = _empty_result(x, gain, weight)
-    rows = x.shape[:-1].numel()
+    out = _empty_result(x, gain, gate_weight)
+    rows, width = x.shape[:-1].numel(), len(gate_weight)
     if rows == 0:
         return out
-    tiles = tiles or choose_tiles(rows, weight, x.dtype)
-    swiglu_kernel[tile_grid(rows, weight.shape[0], tiles)](
-        **projection_arguments(x, gain, weight, weight_scale, eps, tiles), out_ptr=out
+    tiles = tiles or choose_tiles(rows, gate_weight, x.dtype, 2 * width)
+    stack = {"gate": (gate_weight, gate_scale), "up": (up_weight, up_scale)}
+    swiglu_kernel[tile_grid(rows, 2 * width, tiles)](
+        **stack_arguments(x, gain, stack, eps, tiles),
+        gate_bias_ptr=unit_stride(gate_bias),
+        up_bias_ptr=unit_stride(up_bias),
+        out_ptr=out,
+        WIDTH=width,
     )
     return out
 
 
-def _empty_result(x: Tensor, gain: Tensor, weight: Tensor, *_: object) -> Tensor:
-    return x.new_empty(*x.shape[:-1], weight.shape[0] // 2)
+def _empty_result(x: Tensor, gain: Tensor, gate_weight: Tensor, *_: object) -> Tensor:
+    return x.new_empty(*x.shape[:-1], gate_weight.shape[0])
 
 
 @torch.library.custom_op("mtp_kernels::norm_swiglu", mutates_args=())
@@ -85,14 +97,10 @@ def operation(
     up_bias: Tensor | None,
     eps: float,
 ) -> Tensor:
-    if gate_bias is not None or up_bias is not None:
-        raise NotImplementedError("the kernel takes no biases")
-    weight = restack(gate_weight, up_weight)
-    assert weight is not None
     with launching_on(x):
-        return launch(x, gain, weight, restack(gate_scale, up_scale), eps)
+        return launch(
+            x, gain, gate_weight, up_weight, gate_scale, up_scale, gate_bias, up_bias, eps
+        )
 
 
-@operation.register_fake
-def _fake(x: Tensor, gain: Tensor, gate_weight: Tensor, *_: object) -> Tensor:
-    return x.new_empty(*x.shape[:-1], gate_weight.shape[0])
+operation.register_fake(_empty_result)

@@ -61,9 +61,14 @@ _ATTENTION_PROGRAMS = 2 * 132
 _MAX_SPLITS = 64
 
 
-def choose_tiles(rows: int, weight: torch.Tensor, dtype: torch.dtype) -> Tiles:
-    """Choose tiles for `rows` activations of `dtype` and a weight [outputs, inputs]."""
-    outputs, inputs = weight.shape
+def choose_tiles(
+    rows: int, weight: torch.Tensor, dtype: torch.dtype, outputs: int | None = None
+) -> Tiles:
+    """Choose tiles for `rows` activations of `dtype` and a weight [outputs, inputs].
+
+    For a stack of matrices, pass one of them and the `outputs` of all.
+    """
+    outputs, inputs = outputs or weight.shape[0], weight.shape[1]
     if rows > (_MAX_FUSED_INT8_ROWS if weight.dtype == torch.int8 else _MAX_FUSED_ROWS):
         return _LIBRARY
     wide = outputs >= _WIDE_OUTPUTS
@@ -76,7 +81,14 @@ def choose_tiles(rows: int, weight: torch.Tensor, dtype: torch.dtype) -> Tiles:
     return replace(tiles, outputs=tiles.outputs * tiles.inputs // step, inputs=step)
 
 
-def choose_attention_tiles(q: torch.Tensor, key_cache: torch.Tensor) -> AttentionTiles:
+def choose_head_tiles(head_dim: int) -> Tiles:
+    """Choose tiles of one head each, for finishing a product whose heads need a norm."""
+    return replace(_LIBRARY, outputs=next_power_of_2(head_dim))
+
+
+def choose_attention_tiles(
+    q: torch.Tensor, key_cache: torch.Tensor, window: int | None = None
+) -> AttentionTiles:
     """Choose tiles from the shapes, never from the positions, which a CUDA graph cannot see."""
     batch, tokens, heads, head_dim = q.shape
     _, kv_heads, capacity, _ = key_cache.shape
@@ -87,6 +99,7 @@ def choose_attention_tiles(q: torch.Tensor, key_cache: torch.Tensor) -> Attentio
     slots = min(max(8192 // head_bytes, 16), 64)
     programs = max(batch * kv_heads * cdiv(per_kv_head, queries), 1)
     # A split of fewer than 128 slots saves less time than the launch that merges takes.
-    splits = min(cdiv(capacity, 128), _ATTENTION_PROGRAMS // programs, _MAX_SPLITS)
+    span = min(capacity, window or capacity)
+    splits = min(cdiv(span, 128), _ATTENTION_PROGRAMS // programs, _MAX_SPLITS)
     stages = 3 if head_bytes <= 512 else 2
     return AttentionTiles(queries, slots, max(splits, 1), warps=4, stages=stages)

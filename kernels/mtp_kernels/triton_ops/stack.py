@@ -1,0 +1,149 @@
+"""`project` for two or three matrices, read where they lie as if they were stacked.
+
+`SECOND` and `THIRD` are the columns of the product at which those matrices begin.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mtp_kernels.quantize import dequantize_rows
+from mtp_kernels.triton_ops.layout import as_rows, unit_stride
+from mtp_kernels.triton_ops.norm import rms_norm
+from mtp_kernels.triton_ops.projection import load_product, multiply, tile_arguments
+from mtp_kernels.triton_ops.tiles import Tiles
+
+# A kernel's name for each matrix -> the matrix and its int8 scale, in the product's order
+Stack = Mapping[str, tuple[Tensor, Tensor | None]]
+
+
+@triton.jit
+def load_stack(
+    first_ptr, second_ptr, third_ptr, cols, col_mask, SECOND: tl.constexpr, THIRD: tl.constexpr
+):
+    """Return the fp32 entries `cols` [N] of stacked vectors. A missing vector counts as zeros."""
+    out = tl.zeros(cols.shape, tl.float32)
+    if first_ptr is not None:
+        out += tl.load(first_ptr + cols, col_mask & (cols < SECOND), 0.0).to(tl.float32)
+    if second_ptr is not None:
+        inside = col_mask & (cols >= SECOND) & (cols < THIRD)
+        out += tl.load(second_ptr + (cols - SECOND), inside, 0.0).to(tl.float32)
+    if third_ptr is not None:
+        out += tl.load(third_ptr + (cols - THIRD), col_mask & (cols >= THIRD), 0.0).to(tl.float32)
+    return out
+
+
+@triton.jit
+def _row_addresses(weight_ptr, rows, stride):
+    SIZE: tl.constexpr = weight_ptr.dtype.element_ty.primitive_bitwidth // 8
+    return weight_ptr.to(tl.int64) + rows.to(tl.int64) * stride * SIZE
+
+
+@triton.jit
+def project_stack(
+    x_rows,
+    gain_ptr,
+    first_ptr,
+    second_ptr,
+    third_ptr,
+    first_scale_ptr,
+    second_scale_ptr,
+    third_scale_ptr,
+    first_stride,
+    second_stride,
+    third_stride,
+    eps,
+    row_mask,
+    cols,
+    col_mask,
+    SECOND: tl.constexpr,
+    THIRD: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SPLITS: tl.constexpr,
+    STAGES: tl.constexpr,
+):
+    """Return the fp32 product [M, N] of the rows at `x_rows` [M] and the stack's rows `cols` [N].
+
+    Without matrices, `x_rows` already holds the product.
+    """
+    if first_ptr is None:
+        out = load_product(x_rows, row_mask, cols, col_mask)
+    else:
+        if first_scale_ptr is not None:
+            scale = load_stack(
+                first_scale_ptr, second_scale_ptr, third_scale_ptr, cols, col_mask, SECOND, THIRD
+            )
+        # Chosen as integers: AMD's compiler fails on a choice between tensors of pointers.
+        addresses = tl.where(
+            cols < SECOND,
+            _row_addresses(first_ptr, cols, first_stride),
+            _row_addresses(second_ptr, cols - SECOND, second_stride),
+        )
+        if third_ptr is not None:
+            third = _row_addresses(third_ptr, cols - THIRD, third_stride)
+            addresses = tl.where(cols < THIRD, addresses, third)
+        weight_rows = addresses.to(first_ptr.dtype)
+        if ALIGNED:  # The compiler forgets that on the way, and would load single elements.
+            weight_rows = tl.multiple_of(weight_rows, 16)
+        out = multiply(
+            x_rows, gain_ptr, weight_rows, eps, row_mask, col_mask, INPUTS, BLOCK_K, SPLITS, STAGES
+        )
+        if first_scale_ptr is not None:
+            out *= scale[None, :]
+    return out
+
+
+def stack_arguments(
+    x: Tensor, gain: Tensor, stack: Stack, eps: float, tiles: Tiles
+) -> dict[str, Any]:
+    """Return the keyword arguments of a kernel that calls `project_stack` on `x` [..., inputs].
+
+    With library tiles, this computes the product and the kernel is given that instead.
+    """
+    x, gain = as_rows(x), unit_stride(gain)
+    if tiles.library:
+        return product_arguments(_library_product(rms_norm(x, gain, eps), stack), stack, eps, tiles)
+    arguments = _input_arguments(x, gain, eps, tiles)
+    for name, (weight, scale) in stack.items():
+        weight = unit_stride(weight)
+        arguments[f"{name}_weight_ptr"] = weight
+        arguments[f"{name}_scale_ptr"] = unit_stride(scale)
+        arguments[f"{name}_stride"] = weight.stride(0)
+        if weight.data_ptr() % 16 or weight.stride(0) * weight.itemsize % 16:
+            arguments["ALIGNED"] = False
+    return arguments
+
+
+def product_arguments(product: Tensor, stack: Stack, eps: float, tiles: Tiles) -> dict[str, Any]:
+    """Return the same arguments for a kernel that only finishes `product` [rows, outputs]."""
+    unused = (f"{name}_{part}" for name in stack for part in ("weight_ptr", "scale_ptr", "stride"))
+    return _input_arguments(product, None, eps, tiles) | dict.fromkeys(unused)
+
+
+def _input_arguments(x: Tensor, gain: Tensor | None, eps: float, tiles: Tiles) -> dict[str, Any]:
+    return {
+        "x_ptr": x,
+        "gain_ptr": gain,
+        "x_stride": x.stride(0),
+        "n_rows": x.shape[0],
+        "eps": eps,
+        "ALIGNED": True,  # every row of every matrix begins at a multiple of 16 bytes
+        "INPUTS": x.shape[1],
+        **tile_arguments(tiles),
+    }
+
+
+def _library_product(x: Tensor, stack: Stack) -> Tensor:
+    """Have cuBLAS write each matrix's columns in place. With `out`, autocast changes nothing."""
+    widths = [len(weight) for weight, _ in stack.values()]
+    product = x.new_empty(len(x), sum(widths))
+    columns = product.split_with_sizes(widths, 1)
+    for (weight, scale), out in zip(stack.values(), columns, strict=True):
+        torch.mm(x, dequantize_rows(weight, scale, x.dtype).T, out=out)
+    return product
