@@ -12,9 +12,8 @@ from rich.progress import track
 import mtp
 from mtp.cli.base_model import load_base
 from mtp.cli.options import add_base_options, add_head_options, add_prompt_options
-from mtp.decode.base_model import BaseRunner
+from mtp.target.runner import BaseRunner
 from mtp.evaluate.prompts import encoded_sample
-from mtp_kernels.cpu_linear import LinearTuner
 
 DRAFTS = 3
 
@@ -51,7 +50,7 @@ def main():
     base, tokenizer = load_base(arguments)
     source = arguments.head, arguments.backend
     head, heads = mtp.load_head(base, *source), variants(base, *source)
-    totals, tuner = defaultdict(Counter), LinearTuner()
+    totals = defaultdict(Counter)
     sample = encoded_sample(arguments.prompts, arguments.sample, tokenizer, arguments.raw)
     for task, prompt in track(sample, "Decoding"):
         ids = torch.tensor([prompt], device=base.device)
@@ -59,7 +58,7 @@ def main():
         options["attention_mask"] = torch.ones_like(ids)
         out = mtp.generate(base, head, ids, DRAFTS, lookup=False, **options)
         text = out.sequences
-        _, hidden = BaseRunner(base, text.shape[1], tuner).forward(text, keep=1)
+        _, hidden = BaseRunner(base, text.shape[1]).forward(text, keep=1)
         counts = Counter({n: count_passes(h, text, hidden, ids.shape[1]) for n, h in heads.items()})
         counts.update(tokens=out.stats.new_tokens, generate=out.stats.passes)
         for group in (task, "~all"):

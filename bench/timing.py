@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from mtp.decode.graphs import capture_cuda_graph
+from mtp.block.graphs import capture_cuda_graph
 
 MIB = 1 << 20
 

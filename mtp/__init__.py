@@ -7,8 +7,8 @@ from mtp.errors import CheckpointError
 
 if TYPE_CHECKING:
     from mtp.checkpoint.loading import load_head
-    from mtp.decode.drafter import Drafter
-    from mtp.decode.generation import decoder, generate
+    from mtp.draft.drafter import Drafter
+    from mtp.generation.api import decoder, generate
     from mtp.head.config import HeadConfig
     from mtp.head.module import Head
     from mtp.head.vocabulary import count_draft_vocab
@@ -26,12 +26,12 @@ __all__ = [
 
 # Imported on first use, so that `mtp --help` doesn't wait for torch.
 _MODULES = {
-    "Drafter": "mtp.decode.drafter",
+    "Drafter": "mtp.draft.drafter",
     "Head": "mtp.head.module",
     "HeadConfig": "mtp.head.config",
     "count_draft_vocab": "mtp.head.vocabulary",
-    "decoder": "mtp.decode.generation",
-    "generate": "mtp.decode.generation",
+    "decoder": "mtp.generation.api",
+    "generate": "mtp.generation.api",
     "load_head": "mtp.checkpoint.loading",
 }
 

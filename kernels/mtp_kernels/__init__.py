@@ -1,7 +1,7 @@
-"""The operations of a multi-token-prediction draft step, in Triton and in plain torch.
+"""The operations of a draft step and of a base's pass: for a GPU, for a CPU and in plain torch.
 
-Each operation's module checks the arguments and holds the torch path. Its kernel and launcher are
-in the module of the same name under `triton_ops`, which is imported only when it is needed.
+Each operation's module checks the arguments and holds the torch path. Its kernels are in the
+modules of the same name under `triton_ops` and `cpu_ops`, which are imported only when needed.
 """
 
 from mtp_kernels.argmax import norm_argmax
@@ -12,6 +12,7 @@ from mtp_kernels.qkv import norm_qkv_rope
 from mtp_kernels.quantize import quantize_rows
 from mtp_kernels.residual import linear_residual
 from mtp_kernels.swiglu import norm_swiglu
+from mtp_kernels.topk import norm_topk
 
 __all__ = [
     "cache_attention",
@@ -21,5 +22,6 @@ __all__ = [
     "norm_linear",
     "norm_qkv_rope",
     "norm_swiglu",
+    "norm_topk",
     "quantize_rows",
 ]

@@ -80,7 +80,7 @@ def _cpu_obstacle(tensors: list[Tensor]) -> str | None:
     # The kernels read memory by address, which torch can neither trace nor transform.
     if (
         torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
+        or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
     ):

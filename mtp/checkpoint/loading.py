@@ -34,7 +34,8 @@ def load_head(
     package. `convention` is "ernie" or "vllm-legacy", and overrides what the head's config says.
     """
     embeddings, output = (matrix.detach() for matrix in shared_matrices(base))
-    resolve_backend(backend, output)
+    if backend != "auto":  # That can't fail, and would compile kernels that may not be needed.
+        resolve_backend(backend, output)
     if len(embeddings) < len(output):
         raise CheckpointError(
             f"the base has {len(embeddings)} embeddings and {len(output)} logits; "

@@ -15,10 +15,10 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from mtp.cli.options import generate_options
-from mtp.decode.chain import describe_step
-from mtp.decode.generation import Output, generate
+from mtp.draft.step import describe_step
 from mtp.evaluate.prompts import context_length, encode
 from mtp.evaluate.text import printable
+from mtp.generation.api import Output, generate
 from mtp.head.module import Head
 
 _DRAFT_STYLE = Style(color="green")

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from mtp.decode.generation import generate
 from mtp.evaluate.names import MethodName
+from mtp.generation.api import generate
 from mtp.head.config import CONVENTIONS
 from mtp.head.module import Head
 

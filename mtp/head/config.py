@@ -122,6 +122,9 @@ class HeadConfig:
         keys = self.num_key_value_heads * self.head_dim
         return self.num_attention_heads * self.head_dim, keys, keys
 
+    def scale_embeddings(self, embeds: Tensor) -> Tensor:
+        return embeds if self.embedding_scale == 1 else embeds * self.embedding_scale
+
     def scale_logits(self, products: Tensor) -> Tensor:
         """Turn products with the output matrix into logits, as the base does."""
         logits = products if self.logit_scale == 1 else products * self.logit_scale

@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mtp.head.config import HeadConfig
-from mtp.head.rope import rotate
 from mtp_kernels import norm_concat_linear
 from mtp_kernels.backend import Backend
+from mtp_kernels.rope import rotate
 
 
 class HeadLayer(nn.Module):

@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mtp.head.config import HeadConfig
+from mtp.head.draft_weights import DraftWeights, prepare_weights
 from mtp.head.folder import write_folder
 from mtp.head.layer import HeadLayer
-from mtp.head.rope import cos_sin
+from mtp.head.rope import rope_of
 from mtp.head.vocabulary import is_draft_vocab
 from mtp_kernels.backend import Backend
 
@@ -24,6 +25,7 @@ class Head(nn.Module):
     embeddings: Tensor
     output: Tensor
     draft_vocab: Tensor | None
+    _prepared: tuple[object, DraftWeights] | None = None  # with the state that they were made from
 
     def __init__(
         self,
@@ -65,8 +67,6 @@ class Head(nn.Module):
         )
         self.final_gain = nn.Parameter(final_norm.detach().to(output, copy=True))
         self.requires_grad_(False)
-        # What decoding prepares and measures for this head, kept between calls and never saved.
-        self.memo: dict[str, Any] = {}
 
     def forward(
         self,
@@ -109,7 +109,7 @@ class Head(nn.Module):
 
         block = self.layer_at(layer)
         x = block.project(inputs_embeds, base_hidden, positions, self.backend)
-        q, k, v = block.attention_inputs(x, cos_sin(self.config, positions))
+        q, k, v = block.attention_inputs(x, rope_of(self.config).cos_sin(positions))
         attended = F.scaled_dot_product_attention(
             q, k, v, visible, is_causal=visible is None, enable_gqa=True
         )
@@ -141,17 +141,28 @@ class Head(nn.Module):
         write_folder(Path(folder), self.config, self.state_dict(), self.draft_vocab)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "memo": {}}  # type: ignore[no-untyped-call]
+        return {**super().__getstate__(), "_prepared": None}  # type: ignore[no-untyped-call]
 
     # The rest is shared with drafting and training, and is not public.
+
+    @torch.no_grad()
+    def draft_weights(self) -> DraftWeights:
+        """Return what drafting reads, prepared again only if the head has changed."""
+        tensors = [*self.parameters(), *self.buffers()]
+        versions = [(t.data_ptr(), t.dtype, 0 if t.is_inference() else t._version) for t in tensors]
+        # Writes under inference mode, or through `.data`, count no version.
+        samples = [t.diagonal()[:16] if t.ndim == 2 else t[:16] for t in tensors]
+        state = (self.config, versions, [sample.tolist() for sample in samples])
+        known = self._prepared
+        if known is None or known[0] != state:
+            known = self._prepared = (state, prepare_weights(self))
+        return known[1]
 
     def layer_at(self, index: int) -> HeadLayer:
         return cast(HeadLayer, self.layers[min(index, len(self.layers) - 1)])
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        embeds = F.embedding(token_ids, self.embeddings)
-        scale = self.config.embedding_scale
-        return embeds if scale == 1 else embeds * scale
+        return self.config.scale_embeddings(F.embedding(token_ids, self.embeddings))
 
     def apply_final_norm(self, x: Tensor) -> Tensor:
         if not self.config.final_norm:

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, StoppingCriteria, StoppingCriteriaList
 
-from mtp.decode.base_model import BaseRunner
-from mtp.decode.cpu_view import cpu_view
+from mtp.target.cpu_view import cpu_view
+from mtp.target.runner import BaseRunner
 from mtp.train.corpus import STATE_DTYPE, Text
 from mtp.train.dialogue import Dialogues, Write
-from mtp_kernels.cpu_linear import LinearTuner
 
 # The cache's share of the free memory. A pass needs activations too.
 CACHE_SHARE = 0.5
@@ -41,8 +40,8 @@ class Author:
     def __init__(self, base: PreTrainedModel, free_bytes: float) -> None:
         self.end_ids = end_token_ids(base)
         self.advance: Callable[[int], None] = lambda tokens: None
-        self._base, self._tuner = base, LinearTuner()
-        runner = BaseRunner(base, 1, self._tuner)
+        self._base = base
+        runner = BaseRunner(base, 1)
         runner.forward(torch.zeros(1, 1, dtype=torch.long), keep=1)
         layers: list[Any] = runner.cache.layers
         per_token = sum(x.keys.nbytes + x.values.nbytes for x in layers if x.is_initialized)
@@ -90,7 +89,7 @@ class Author:
 
     def prefill(self, tokens: Tensor) -> Tensor:
         """Return the states of `tokens` [rows, length], rounded as if they had been stored."""
-        states = BaseRunner(self._base, tokens.shape[1], self._tuner).forward(tokens, keep=1)[1]
+        states = BaseRunner(self._base, tokens.shape[1]).forward(tokens, keep=1)[1]
         if not states.isfinite().all():
             raise FloatingPointError(_NOT_FINITE.format("states"))
         return states.to(STATE_DTYPE)
@@ -127,7 +126,7 @@ class Author:
     ) -> list[Text]:
         """Advance all rows one token per pass, given or written, so that none needs padding."""
         start = len(dialogues.prefix)
-        runner = BaseRunner(self._base, length, self._tuner)
+        runner = BaseRunner(self._base, length)
         logits, opening = runner.forward(torch.tensor([dialogues.prefix]), keep=1)
         runner.cache.batch_repeat_interleave(count)
         logits = logits.expand(count, -1, -1).clone()
@@ -164,7 +163,7 @@ class Author:
         gaps = torch.tensor([[width - len(prompt.tokens)] for prompt in prompts])
         padded = [[0] * (width - len(prompt.tokens)) + prompt.tokens for prompt in prompts]
         self.advance(sum(len(prompt.tokens) for prompt in prompts))
-        model: Any = cpu_view(self._base, self._tuner)
+        model: Any = cpu_view(self._base)
         sequences = model.generate(
             torch.tensor(padded, device=device),
             attention_mask=(torch.arange(width) >= gaps).long().to(device),

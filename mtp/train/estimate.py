@@ -7,9 +7,9 @@ from transformers import PreTrainedModel
 from mtp.checkpoint.layout import empty_head
 from mtp.checkpoint.reading import read_config
 from mtp.checkpoint.settings import block_fields
-from mtp.decode.base_model import attention_windows
 from mtp.errors import CheckpointError
 from mtp.head.config import HeadConfig
+from mtp.target.runner import attention_windows
 from mtp.train.corpus import STATE_DTYPE
 from mtp.train.encoding import ROW_TOKENS
 from mtp.train.fitting import SAVED_DTYPE

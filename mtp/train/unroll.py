@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from mtp.head.module import Head
-from mtp.head.rope import cos_sin
+from mtp.head.rope import rope_of
 
 
 def take(values: Tensor, index: Tensor) -> Tensor:
@@ -64,7 +64,7 @@ class Chains:
     def _enter(self, tokens: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         layer = self._head.layer_at(0)
         x = layer.project(self._head.embed(tokens), hidden, self._positions, "torch")
-        return x, *layer.attention_inputs(x, cos_sin(self._head.config, self._positions))
+        return x, *layer.attention_inputs(x, rope_of(self._head.config).cos_sin(self._positions))
 
     def _attend(self, q: Tensor) -> Tensor:
         _, kv_heads, length, size = self._keys.shape

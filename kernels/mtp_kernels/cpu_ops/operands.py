@@ -17,7 +17,7 @@ _KINDS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16, torch.
 Matrix: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None]  # weight, scale and bias
 
 # Which kernel a step is for. Every step's record starts with that and its `Tokens`.
-LINEAR, SWIGLU, QKV, ATTENTION, MERGE, BEST = range(6)
+LINEAR, SWIGLU, QKV, ATTENTION, MERGE, PICK = range(6)
 HEADER = "kernel tokens"
 header_at = reader(fields(HEADER))
 

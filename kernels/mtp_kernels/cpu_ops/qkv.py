@@ -113,7 +113,7 @@ def qkv_step(
     """`matrices` are for q, k and v, `head_gains` for q and k, and the fp32 `caches` k and v."""
     operands, (_, _, capacity, head_dim) = Operands(tokens), caches[0].shape
     source, scratch = describe_input(operands, [(x, gain)], eps, head_dim)
-    stores = (0,) * len(CACHE), *map(operands.cache, caches)
+    stores = (0, 0, 0, 0, 0), *map(operands.cache, caches)
     projections = (
         (operands.matrix(*matrix), operands.vector(head_gain), store)
         for matrix, head_gain, store in zip(matrices, (*head_gains, None), stores, strict=True)

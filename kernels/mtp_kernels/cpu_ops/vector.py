@@ -171,9 +171,11 @@ def higher(builder: ir.IRBuilder, left: Value, right: Value) -> Value:
     return builder.select(builder.fcmp_ordered(">", right, left), right, left)
 
 
-@instruction(types.float32(_VECTOR))
-def highest(builder: ir.IRBuilder, vector: Value) -> Value:
-    return call(builder, f"llvm.vector.reduce.fmax.v{LANES}f32", ir.FloatType(), vector)
+@instruction(types.boolean(_VECTOR, types.float32))
+def exceeds(builder: ir.IRBuilder, vector: Value, limit: Value) -> Value:
+    """Whether any lane does."""
+    lanes = builder.fcmp_ordered(">", vector, spread(builder, limit))
+    return call(builder, f"llvm.vector.reduce.or.v{LANES}i1", ir.IntType(1), lanes)
 
 
 @instruction(types.float32(_VECTOR))

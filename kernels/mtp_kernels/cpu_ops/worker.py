@@ -4,7 +4,6 @@ A step ends when its jobs are done, not when the threads have met. So the run is
 waits for ever, however few of the threads really start.
 """
 
-from mtp_kernels.cpu_ops.argmax import best_job, count_best_jobs
 from mtp_kernels.cpu_ops.attention import attention_job, count_attention_jobs
 from mtp_kernels.cpu_ops.linear import count_linear_jobs, linear_job
 from mtp_kernels.cpu_ops.memory import (
@@ -15,10 +14,11 @@ from mtp_kernels.cpu_ops.memory import (
     pause,
     reader,
 )
-from mtp_kernels.cpu_ops.operands import BEST, LINEAR, QKV, RUN, SWIGLU, header_at
+from mtp_kernels.cpu_ops.operands import LINEAR, PICK, QKV, RUN, SWIGLU, header_at
 from mtp_kernels.cpu_ops.processor import kernel
 from mtp_kernels.cpu_ops.qkv import count_qkv_jobs, qkv_job
 from mtp_kernels.cpu_ops.swiglu import count_swiglu_jobs, swiglu_job
+from mtp_kernels.cpu_ops.topk import count_pick_jobs, pick_job
 
 _run_at = reader(RUN)
 _SPINS = 2000  # some tens of microseconds; after that, the awaited thread may need this core
@@ -33,7 +33,7 @@ def _count_jobs(step: int, threads: int) -> int:
         return count_swiglu_jobs(step)
     if name == QKV:
         return count_qkv_jobs(step)
-    return count_best_jobs(step) if name == BEST else count_attention_jobs(step, threads)
+    return count_pick_jobs(step) if name == PICK else count_attention_jobs(step, threads)
 
 
 @kernel
@@ -58,8 +58,8 @@ def work(thread: int, address: int) -> None:
                     swiglu_job(step, job, jobs, previous, scratch)
                 elif name == QKV:
                     qkv_job(step, job, jobs, previous, scratch)
-                elif name == BEST:
-                    best_job(step, job)
+                elif name == PICK:
+                    pick_job(step, job)
                 else:
                     attention_job(step, job, threads, scratch, run.shared)
                 previous, done = job, done + 1

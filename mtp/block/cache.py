@@ -1,0 +1,66 @@
+"""The keys and values of decoder blocks, and where new tokens stand among them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mtp.block.rope import Rope
+
+_BUCKET = 256  # Capacities are multiples of this, so that calls can share graphs.
+
+
+class Placement(NamedTuple):
+    """The first three are int64 [batch, seq]. In a plain text they are equal."""
+
+    slots: Tensor  # where a token is written, or -1 for nowhere
+    positions: Tensor  # for RoPE
+    indices: Tensor  # in the row's text, or -1 at padding: a token sees no verified slot past it
+    verified: Tensor | None = None  # [batch]: the slots that hold text; by default, all
+    mask: Tensor | None = None  # [batch, seq, drafts]: which later slots a token sees
+
+    @classmethod
+    def of_text(cls, indices: Tensor) -> "Placement":
+        return cls(indices, indices, indices)
+
+
+class KeyValueCache:
+    """Static buffers. Drafts lie past a row's verified slots, so dropping them is free."""
+
+    def __init__(self, layers: int, batch: int, kv_heads: int, rope: Rope, like: Tensor) -> None:
+        self._rope, head_dim = rope, 2 * len(rope.frequencies)
+        # Keys, then values. One buffer lets one copy move a token in every layer.
+        self.entries = like.new_empty(layers, 2, batch, kv_heads, 0, head_dim)
+        self.layers: list[tuple[Tensor, Tensor]] = []
+        self.cos_sin = like.new_empty(0, head_dim, dtype=torch.float32)
+        self.version = 0  # Changes when the buffers move.
+
+    @property
+    def capacity(self) -> int:
+        return self.entries.shape[4]
+
+    def reserve(self, slots: int, positions: int = 0) -> None:
+        """Make room for `slots` entries in each row, and for as many positions or `positions`."""
+        if slots > self.capacity:
+            old, capacity = self.entries, _grown(self.capacity, slots)
+            self.entries = old.new_empty(*old.shape[:4], capacity, old.shape[5])
+            self.entries[..., : old.shape[4], :] = old
+            self.layers = [(keys, values) for keys, values in self.entries]
+            self.version += 1
+        if (positions := max(positions, self.capacity)) > len(self.cos_sin):
+            every = torch.arange(_grown(len(self.cos_sin), positions), device=self.entries.device)
+            self.cos_sin = self._rope.cos_sin(every)
+            self.version += 1
+
+    def move(self, moves: Sequence[tuple[int, int, int]]) -> None:
+        """Copy entries in every layer. A move is a row, a slot to read and a slot to write."""
+        if moves:
+            rows, sources, targets = (
+                torch.tensor(moves).to(self.entries.device, non_blocking=True).T
+            )
+            self.entries[:, :, rows, :, targets] = self.entries[:, :, rows, :, sources]
+
+
+def _grown(size: int, needed: int) -> int:
+    return -(-max(needed, size + size // 2) // _BUCKET) * _BUCKET

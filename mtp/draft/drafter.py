@@ -1,0 +1,153 @@
+"""Drafting chains for a decoding loop of the caller's own."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mtp.block.graphs import Capture, Graphs, capture_for
+from mtp.draft.levels import Entries, Picking, search
+from mtp.draft.step import FusedStep, Step, path_of
+from mtp.head.module import Head
+
+
+@dataclass(frozen=True)
+class Draft:
+    tokens: Tensor  # [batch, k]
+    confidence: Tensor  # [batch, k]: the head's probability for each, to steer depth with
+    probs: Tensor | None = None  # None: the drafts are argmaxes, so verify them with q = 1
+
+
+@contextmanager
+def drafting_mode(device: torch.device) -> Iterator[None]:
+    """Draft without autograd, and in the head's own dtype."""
+    with torch.inference_mode(), torch.autocast(device.type, enabled=False):
+        yield
+
+
+class _Rows:
+    """What a drafter knows of its texts."""
+
+    def __init__(self, step: Step, batch: int, capture: Capture | None) -> None:
+        self.step, self.graphs = step, capture and Graphs(capture, step.cache)
+        self.lengths = step.cache.entries.new_zeros(batch, 1, dtype=torch.long)
+        self.longest = 0  # A bound that the host knows without asking the device.
+        self.newest: Entries | None = None
+
+
+class Drafter:
+    """Drafts tokens for a batch of growing texts. Threads may share a head, but not a drafter.
+
+    It uses the head as it was when the drafter was made.
+    """
+
+    def __init__(self, head: Head) -> None:
+        self._head = head
+        self._weights, self._path = head.draft_weights(), path_of(head)
+        self._rows: _Rows | None = None
+
+    def propose(
+        self, next_token_ids: Tensor, base_hidden: Tensor, k: int, mask: Tensor | None = None
+    ) -> Draft:
+        """Forget the last drafts, append newly verified entries, and draft `k` tokens.
+
+        Entry `i` of `next_token_ids` [batch, seq] and `base_hidden` [batch, seq, H] is `t[i+1]`
+        and `h[i]`. `mask` [batch, seq] selects the entries to append; by default, all.
+        """
+        if type(k) is not int or k < 0:
+            raise ValueError(f"k must be an integer, 0 or more, got {k!r}")
+        if next_token_ids.dtype not in (torch.int32, torch.int64):
+            raise ValueError(f"next_token_ids must be integers, got {next_token_ids.dtype}")
+        with drafting_mode(base_hidden.device):
+            rows, entries = self._append(next_token_ids, base_hidden, k, mask)
+            beam = search(rows.step, rows.graphs, entries, Picking(1), max(k, 1), 1)
+        return Draft(beam.tokens[:, :k, 0].clone(), beam.probabilities[:, :k, 0].clone())
+
+    def reset(self, rows: Sequence[int] | Tensor | None = None) -> None:
+        """Empty the given rows for new texts. With `None`, the batch size may change too."""
+        state = self._rows
+        if state is None:
+            return
+        chosen = torch.arange(len(state.lengths))
+        if rows is None:
+            state.longest, state.newest = 0, None
+        else:
+            try:
+                chosen = chosen[rows.cpu() if torch.is_tensor(rows) else list(rows)]
+            except IndexError as error:
+                raise ValueError(f"rows must be from 0 to {len(chosen) - 1}") from error
+        with torch.inference_mode():
+            state.lengths[chosen] = 0
+            if state.newest is not None:
+                state.newest.positions[chosen] = -1
+
+    def _append(
+        self, tokens: Tensor, hidden: Tensor, k: int, mask: Tensor | None
+    ) -> tuple[_Rows, Entries]:
+        """Give the new entries their positions, and return all the entries to compute."""
+        self._head.check_entries(hidden, next_token_ids=tokens, mask=mask)
+        batch, count = tokens.shape
+        if tokens.is_cpu:  # On a GPU, looking would be a synchronisation.
+            _check_ids(tokens if mask is None else tokens[mask.bool()], len(self._head.embeddings))
+        rows = self._rows_for(batch, count)
+        self._reserve(rows, count + k)
+        if mask is None:
+            positions = rows.lengths + torch.arange(count, device=tokens.device)
+            rows.lengths += count
+        else:
+            selected = mask.bool()
+            positions = (rows.lengths + selected.cumsum(1) - 1).where(selected, -1)
+            rows.lengths += selected.sum(1, keepdim=True)
+        rows.longest += count
+
+        # A row with nothing new drafts from its newest entry again. In further layers the newest
+        # entries held drafts in place of tokens, and are computed again now that those are known.
+        entries = Entries(tokens.long(), hidden, positions)
+        layers = len(self._head.layers)
+        if rows.newest is not None and (mask is not None or layers > 1 or count == 0):
+            entries = _join(rows.newest, entries)
+        if mask is not None:
+            entries = _pad_on_the_left(entries)
+        kept = max(1, layers - 1)
+        rows.newest = Entries(*(values[:, -kept:].clone() for values in entries))
+        return rows, entries
+
+    def _rows_for(self, batch: int, count: int) -> _Rows:
+        rows = self._rows
+        is_fresh = rows is None or rows.newest is None
+        if batch == 0 or (is_fresh and count == 0):
+            raise ValueError("there is nothing to draft from; pass at least one entry")
+        if rows is None or batch != len(rows.lengths):
+            if rows is not None and not is_fresh:
+                raise ValueError(
+                    f"this drafter holds {len(rows.lengths)} rows and was given {batch}; "
+                    "call reset() before changing the batch size"
+                )
+            step = FusedStep(self._weights, self._path, batch)
+            rows = self._rows = _Rows(step, batch, capture_for(self._head.output.device))
+        return rows
+
+    def _reserve(self, rows: _Rows, more: int) -> None:
+        if rows.longest + more > rows.step.cache.capacity:
+            rows.longest = int(rows.lengths.max()) if rows.longest else 0
+            rows.step.reserve(rows.longest + more)
+
+
+def _check_ids(tokens: Tensor, limit: int) -> None:
+    if not all(0 <= token < limit for token in tokens.flatten().tolist()):
+        raise ValueError(f"next_token_ids must be from 0 to {limit - 1}; use the base's tokenizer")
+
+
+def _join(first: Entries, second: Entries) -> Entries:
+    return Entries(*(torch.cat(pair, 1) for pair in zip(first, second, strict=True)))
+
+
+def _pad_on_the_left(entries: Entries) -> Entries:
+    """Put each row's newest entry last, and clear the padding, which may hold anything."""
+    positions, order = entries.positions.sort(dim=1, stable=True)
+    row = torch.arange(len(order), device=order.device)[:, None]
+    padding = positions < 0
+    tokens = entries.tokens[row, order].masked_fill(padding, 0)
+    return Entries(tokens, entries.hidden[row, order].masked_fill(padding[..., None], 0), positions)

@@ -1,0 +1,51 @@
+"""Drafting from the text itself: what followed these tokens before?"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+LENGTHS = (1, 2, 3, 5, 8, 12)  # of the endings that are indexed
+_RECALLED = 6  # occurrences of each
+_MAX_MATCHES = 4
+
+
+class Match(NamedTuple):
+    token: int
+    length: int  # of the longest ending that it has followed
+    share: float  # of that ending's recent occurrences
+    occurrences: int
+
+
+class Lookup:
+    """An index of a growing text, with constant cost per token."""
+
+    def __init__(self) -> None:
+        self._tail: tuple[int, ...] = ()
+        # Newest first. Keyed by hash to save memory: a collision can only cost one draft.
+        self._followers: dict[int, tuple[int, ...]] = {}
+
+    def extend(self, tokens: Iterable[int]) -> None:
+        followers, tail = self._followers, self._tail
+        for token in tokens:
+            own = (token,)
+            for length in LENGTHS:
+                if length <= len(tail):
+                    key = hash(tail[-length:])
+                    followers[key] = (own + followers.get(key, ()))[:_RECALLED]
+            tail = (tail + own)[-LENGTHS[-1] :]
+        self._tail = tail
+
+    def predict(self, drafts: Sequence[int]) -> list[Match]:
+        """List what has followed the endings of the text and `drafts`: longest and newest first."""
+        ending, found = (*self._tail, *drafts), []
+        for length in LENGTHS:
+            tokens = self._followers.get(hash(ending[-length:])) if length <= len(ending) else None
+            if tokens is None:
+                break
+            found.append((length, tokens))
+        matches: dict[int, Match] = {}
+        for length, tokens in reversed(found):
+            for token in tokens:
+                if token not in matches and len(matches) < _MAX_MATCHES:
+                    count = len(tokens)
+                    matches[token] = Match(token, length, tokens.count(token) / count, count)
+        return list(matches.values())

@@ -1,0 +1,98 @@
+"""The texts of a batch, which grow exactly as they would under plain decoding."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessorList, StoppingCriteriaList
+from transformers.generation import logits_process, stopping_criteria
+
+# These keep no state and treat rows apart, so calling them early or for one row changes nothing.
+PENALTIES = (
+    logits_process.MinLengthLogitsProcessor,
+    logits_process.MinNewTokensLengthLogitsProcessor,
+    logits_process.NoRepeatNGramLogitsProcessor,
+    logits_process.RepetitionPenaltyLogitsProcessor,
+    logits_process.SuppressTokensLogitsProcessor,
+)
+_CRITERIA_FOR_ANY_DEVICE = (
+    stopping_criteria.EosTokenCriteria,
+    stopping_criteria.MaxLengthCriteria,
+    stopping_criteria.MaxTimeCriteria,
+    stopping_criteria.StopStringCriteria,
+)
+
+
+class Sequences:
+    """Chooses each token from the base's logits alone, for all rows at once.
+
+    Drafts only decide which logits are at hand. Processors, criteria and the random generator
+    therefore see the same calls as in plain decoding, whatever was drafted.
+    """
+
+    def __init__(
+        self,
+        ids: Tensor,
+        processors: LogitsProcessorList,
+        criteria: StoppingCriteriaList,
+        config: Any,
+        pad: Tensor | None,
+    ) -> None:
+        """`config` is the `GenerationConfig` as `generate` has prepared it."""
+        self.processors, self._criteria, self.device = processors, criteria, ids.device
+        self.samples = bool(config.do_sample)
+        self.has_ended = [False] * len(ids)
+        self._max_length: int = criteria.max_length or sys.maxsize
+        ends = [rule.eos_token_id for rule in criteria if hasattr(rule, "eos_token_id")]
+        self.end_tokens = {t for end in ends for t in torch.as_tensor(end).flatten().tolist()}
+        # Without an end token, a row that has ended keeps writing until all have.
+        self.pad = int(pad) if ends and pad is not None else None
+        returns = config.return_dict_in_generate
+        self.scores: tuple[Tensor, ...] | None = () if returns and config.output_scores else None
+        self.logits: tuple[Tensor, ...] | None = () if returns and config.output_logits else None
+        # Then a forecast is the choice itself, and no token needs a word with the device.
+        self.is_foreseeable = (
+            not self.samples
+            and (self.scores, self.logits) == (None, None)
+            and all(type(processor) in PENALTIES for processor in processors)
+        )
+        is_portable = all(type(rule) in _CRITERIA_FOR_ANY_DEVICE for rule in criteria)
+        self.ids = ids.cpu() if self.is_foreseeable and is_portable else ids
+
+    @property
+    def room(self) -> int:
+        """How many more tokens each row may gain."""
+        return self._max_length - self.ids.shape[1]
+
+    def choose(self, logits: list[Tensor]) -> list[int]:
+        """Take each row's next logits [vocabulary], and return the tokens chosen from them."""
+        raw = torch.stack(logits).to(self.device, torch.float32)
+        scores = self.processors(self.ids, raw)  # type: ignore[arg-type]
+        if self.scores is not None:
+            self.scores += (scores,)
+        if self.logits is not None:
+            self.logits += (raw,)
+        return (
+            torch.multinomial(scores.softmax(-1), 1)[:, 0].tolist()
+            if self.samples
+            else best_tokens(scores).tolist()
+        )
+
+    def append(self, tokens: list[int]) -> list[int]:
+        """Add a token to each row, or padding to one that has ended, and return what was added."""
+        if self.pad is not None:
+            pairs = zip(tokens, self.has_ended, strict=True)
+            tokens = [self.pad if has_ended else token for token, has_ended in pairs]
+        new = torch.tensor(tokens)[:, None].to(self.ids.device, non_blocking=True)
+        self.ids = torch.cat([self.ids, new], dim=1)
+        stops = self._criteria(self.ids, self.scores).tolist()
+        self.has_ended = [old or new for old, new in zip(self.has_ended, stops, strict=True)]
+        return tokens
+
+
+def best_tokens(scores: Tensor) -> Tensor:
+    """Return `scores.argmax(-1)`. On a CPU, NumPy's is over ten times as fast as torch's."""
+    if scores.is_cpu and scores.dtype == torch.float32:
+        return torch.from_numpy(scores.numpy().argmax(-1))
+    return scores.argmax(-1)

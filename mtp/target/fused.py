@@ -1,0 +1,186 @@
+"""The fused target: the base's own weights on our block."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import Cache
+
+from mtp.block.cache import KeyValueCache, Placement
+from mtp.block.graphs import Graphs, Tensors, bucket
+from mtp.block.stack import make_stack
+from mtp.target.interface import Reading, Tree
+from mtp.target.prompts import PromptBatch
+from mtp.target.weights import BaseWeights
+from mtp_kernels import norm_linear
+from mtp_kernels.backend import Path
+from mtp_kernels.torch_norm import rms_norm
+
+# Of a prompt at a time. On a CPU, few enough for the activations to stay in its caches.
+_CPU_PROMPT_TOKENS, _GPU_PROMPT_TOKENS = 384, 4096
+_RESERVED_NEW_TOKENS = 384
+_MAX_GRAPHED_WIDTH = 64
+_COLUMNS = 5  # A pass's input is one table, with these for each token and then its mask.
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """What a later call can use again."""
+
+    cache: KeyValueCache
+    graphs: Graphs | None
+
+
+class FusedTarget:
+    """A row's text fills its first slots. What the caller masked has none."""
+
+    name: Literal["fused"] = "fused"
+    takes_trees = True
+
+    @torch.inference_mode()
+    def __init__(
+        self, weights: BaseWeights, path: Path, workspace: Workspace, prompt: PromptBatch, room: int
+    ) -> None:
+        assert prompt.positions is not None
+        self._weights, self._path, self._prompt = weights, path, prompt
+        self._cache, self._graphs = workspace.cache, workspace.graphs
+        self._stack = make_stack(weights.blocks, self._cache, path)
+        self.skips_padding = path == "cpu" and self._graphs is None
+        self._device, self._dtype = self._cache.entries.device, self._cache.entries.dtype
+        self._positions = prompt.positions.cpu().long()
+        self._lengths: list[int] = prompt.mask.sum(1).tolist()
+        ends = zip(self._positions[:, -1].tolist(), self._lengths, strict=True)
+        self._shifts = [last + 1 - length for last, length in ends]  # from an index to a position
+        self._reserve(min(room, _RESERVED_NEW_TOKENS), int(self._positions.max()) + 1)
+
+    def max_depths(self) -> list[int]:
+        # Within the shortest window a draft sees all its ancestors, so one mask serves all layers.
+        window, context = self._weights.window, self._weights.context
+        ends = zip(self._lengths, self._shifts, strict=True)
+        return [max(min(window, context - length - shift), 0) - 1 for length, shift in ends]
+
+    @torch.inference_mode()
+    def read_prompt(self) -> list[Reading]:
+        prompt = self._prompt
+        self._take_cached()
+        skipped = [max(padding - prompt.cached, 0) for padding in prompt.padding]
+        distinct = range(0, len(skipped), prompt.copies)
+        # Rows are moved to the left, so that those of like length end together.
+        width = prompt.inputs.shape[1]
+        columns = torch.tensor(skipped)[:, None] + torch.arange(width - min(skipped))
+        is_live = (columns < width) & (torch.arange(len(skipped)) % prompt.copies == 0)[:, None]
+        columns = columns.clamp_max(width - 1)
+        indices = (prompt.mask.cumsum(1) - 1).gather(1, prompt.cached + columns).where(is_live, -1)
+        slots = indices.where(prompt.mask.gather(1, prompt.cached + columns), -1)
+        table = torch.stack([columns, slots, self._positions.gather(1, columns), indices])
+
+        tokens = _CPU_PROMPT_TOKENS if self._device.type == "cpu" else _GPU_PROMPT_TOKENS
+        step = min(
+            max(tokens // (len(distinct) if self.skips_padding else len(skipped)), 16),
+            prompt.chunk or tokens,
+        )
+        inputs, rows = (
+            prompt.inputs.to(self._device),
+            torch.arange(len(skipped), device=self._device),
+        )
+        pieces = []
+        for piece in table.to(self._device).chunk(-(-table.shape[2] // step), dim=2):
+            x = self._embed(inputs[rows[:, None], piece[0]])
+            pieces.append(self._stack.forward(x, Placement(*piece[1:]))[:: prompt.copies])
+        texts = [
+            x[: width - skipped[row]] for row, x in zip(distinct, torch.cat(pieces, 1), strict=True)
+        ]
+        _, logits = self._project(torch.stack([x[-1:] for x in texts]))
+        gain, eps = self._weights.final_gain, self._weights.blocks[0].eps
+        readings = [
+            Reading(last, rms_norm(x, gain, eps)) for last, x in zip(logits, texts, strict=True)
+        ]
+        entries = self._cache.entries
+        for row, length in enumerate(self._lengths):
+            if copy := row % prompt.copies:
+                entries[:, :, row, :, :length] = entries[:, :, row - copy, :, :length]
+        return [readings[row // prompt.copies] for row in range(len(skipped))]
+
+    @torch.inference_mode()
+    def verify(self, trees: Sequence[Tree]) -> list[Reading]:
+        counts = [len(tree.tokens) for tree in trees]
+        graphs = self._graphs if max(counts) <= _MAX_GRAPHED_WIDTH else None
+        width = max(counts) if graphs is None else bucket(max(counts))
+        self._reserve(width)
+        table = torch.tensor([self._describe(row, tree, width) for row, tree in enumerate(trees)])
+        if graphs is not None:
+            states, logits = graphs.run(self._graphed_pass, (table,))
+            return [Reading(logits[row, :n], states[row, :n]) for row, n in enumerate(counts)]
+        x = self._layers(table.to(self._device, non_blocking=True))
+        states, logits = self._project(torch.cat([x[row, :n] for row, n in enumerate(counts)]))
+        return list(map(Reading, logits.split_with_sizes(counts), states.split_with_sizes(counts)))
+
+    @torch.inference_mode()
+    def keep(self, paths: Sequence[Sequence[int]], stale: Sequence[int]) -> None:
+        moves = []
+        for row, path in enumerate(paths):
+            length = self._lengths[row]
+            moves += [(row, length + node, length + i) for i, node in enumerate(path) if node != i]
+            self._lengths[row] += len(path) - stale[row]
+        self._cache.move(moves)
+
+    def retire(self, rows: Sequence[int]) -> None:
+        """A row without tokens is padding, which costs next to nothing."""
+
+    def append_to(self, cache: Cache, count: int) -> None:
+        mask = F.pad(self._prompt.mask, (0, count - self._prompt.inputs.shape[1]), value=True)
+        slots = (mask.cumsum(1) - 1).clamp_min(0)[:, -count:].to(self._device)
+        rows = torch.arange(len(slots), device=self._device)[:, None]
+        dtype = self._weights.embeddings.dtype
+        for index, layer in enumerate(self._cache.layers):
+            keys, values = (entries[rows, :, slots].transpose(1, 2).to(dtype) for entries in layer)
+            cache.update(keys, values, index)
+
+    def _reserve(self, more: int, positions: int = 0) -> None:
+        last = max(map(sum, zip(self._lengths, self._shifts, strict=True)))
+        self._cache.reserve(max(self._lengths) + more, max(last + more, positions))
+
+    def _take_cached(self) -> None:
+        visible = self._prompt.mask[:, : self._prompt.cached]
+        rows, columns = (index.to(self._device) for index in visible.nonzero(as_tuple=True))
+        slots = (visible.cumsum(1) - 1).to(self._device)[rows, columns]
+        for index, *given in self._prompt.cached_layers():
+            for ours, theirs in zip(self._cache.layers[index], given, strict=True):
+                ours[rows, :, slots] = theirs.to(ours)[rows, :, columns]
+
+    def _describe(self, row: int, tree: Tree, width: int) -> list[list[int]]:
+        length, shift = self._lengths[row], self._shifts[row]
+        nodes = enumerate(zip(tree.tokens, *tree.ancestry(width), strict=True))
+        table = [
+            [token, length + node, length + depth + shift, length + depth, length, *ancestors]
+            for node, (token, depth, ancestors) in nodes
+        ]
+        return table + [[0, -1, 0, -1, length, *[0] * width]] * (width - len(table))
+
+    def _embed(self, inputs: Tensor) -> Tensor:
+        is_embedded = inputs.is_floating_point()
+        return (inputs if is_embedded else F.embedding(inputs, self._weights.embeddings)).to(
+            self._dtype
+        )
+
+    def _layers(self, table: Tensor) -> Tensor:
+        tokens, slots, positions, indices, verified = table[..., :_COLUMNS].unbind(2)
+        placement = Placement(
+            slots, positions, indices, verified[:, 0], table[..., _COLUMNS:].bool()
+        )
+        return self._stack.forward(self._embed(tokens), placement)
+
+    def _project(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        weights = self._weights
+        (output,), (bias,), eps = (
+            weights.output.weights,
+            weights.output.biases,
+            weights.blocks[0].eps,
+        )
+        return norm_linear(x, weights.final_gain, output, eps, bias=bias, backend=self._path)
+
+    def _graphed_pass(self, table: Tensor) -> Tensors:
+        return self._project(self._layers(table))

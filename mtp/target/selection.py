@@ -1,0 +1,141 @@
+"""Which target applies. That is decided at every call, as people change models between calls."""
+
+import warnings
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from transformers import PreTrainedModel
+
+from mtp.block.cache import KeyValueCache
+from mtp.block.graphs import Capture, Graphs, capture_for
+from mtp.block.rope import Rope
+from mtp.target.checks import disagreement
+from mtp.target.fused import FusedTarget, Workspace
+from mtp.target.general import GeneralTarget, may_take_trees
+from mtp.target.interface import Target
+from mtp.target.prompts import PromptBatch
+from mtp.target.runner import UNLIMITED
+from mtp.target.stock import NotFusableError
+from mtp.target.weights import BaseWeights, read_weights
+from mtp_kernels.backend import Path, obstacle
+
+
+class _Fusion(NamedTuple):
+    weights: BaseWeights
+    path: Path
+    identity: Hashable  # Graphs stay valid for as long as this is the same.
+
+
+class Targets:
+    """Makes one base's targets, and remembers its checks and graphs, but none of its weights."""
+
+    def __init__(self, path: Path | None = None, capture: Capture | None = None) -> None:
+        """By default, the kernels and the graphs are those of the base's device."""
+        self._path, self._capture = path, capture
+        self._failures: dict[Hashable, str | None] = {}
+        self._tree_masks: dict[Hashable, bool] = {}
+        self._idle: dict[Hashable, Workspace] = {}  # at most one
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether the kernels have failed a check, and so aren't to be trusted with drafts."""
+        return any(self._failures.values())
+
+    def obstacle(self, base: PreTrainedModel) -> str | None:
+        """Say why the fused target doesn't apply to this base, or return None if it does."""
+        try:
+            self._fusion(base)
+        except NotFusableError as error:
+            return str(error)
+        return None
+
+    @contextmanager
+    def open(
+        self, base: PreTrainedModel, prompt: PromptBatch, room: int, wants_trees: bool
+    ) -> Iterator[tuple[Target, str]]:
+        """Yield a target for up to `room` new tokens, and if it is the general one, the reason."""
+        try:
+            fusion, reason = self._fusion(base), ""
+            _check_prompt(fusion.weights, prompt)
+        except NotFusableError as error:
+            reason = str(error)
+        if reason:
+            self._idle = {}
+            yield GeneralTarget(base, prompt, room, wants_trees and self._takes_trees(base)), reason
+            return
+        assert prompt.positions is not None
+        rope, batch = fusion.weights.rope(int(prompt.positions.max())), len(prompt.mask)
+        key = (fusion.identity, batch, tuple(rope.frequencies.tolist()), rope.scale)
+        workspace, self._idle = self._idle.pop(key, None), {}
+        workspace = workspace or self._workspace(fusion, rope, batch)
+        yield FusedTarget(fusion.weights, fusion.path, workspace, prompt, room), ""
+        if workspace.graphs is not None:  # Nothing else is worth the cache's memory.
+            self._idle = {key: workspace}
+
+    @torch.inference_mode()
+    def _fusion(self, base: PreTrainedModel) -> _Fusion:
+        weights = read_weights(base)
+        device = weights.embeddings.device
+        if device.type not in ("cpu", "cuda"):
+            raise NotFusableError(f"it has no kernels for {device.type}")
+        if torch.is_autocast_enabled(device.type):
+            raise NotFusableError("autocast changes the base's arithmetic")
+        if weights.window < 2:
+            raise NotFusableError("the base's window holds only one token")
+        path = self._path or ("cpu" if device.type == "cpu" else "triton")
+        if path != "torch" and (cause := obstacle(path, [weights.embeddings])):
+            raise NotFusableError(f"it {cause}")
+        kind, addresses = weights.describe()
+        fusion = _Fusion(weights, path, (kind, addresses))
+        if kind not in self._failures:
+            self._failures[kind] = self._check(base, fusion)
+        if failure := self._failures[kind]:
+            raise NotFusableError(failure)
+        return fusion
+
+    def _check(self, base: PreTrainedModel, fusion: _Fusion) -> str | None:
+        def start(prompt: PromptBatch) -> Target:
+            workspace = self._workspace(fusion, fusion.weights.rope(0), 1)
+            return FusedTarget(fusion.weights, fusion.path, workspace, prompt, 8)
+
+        if failure := disagreement(base, start):
+            warnings.warn(
+                f"The fused target is not used for this base, as {failure}. The base's own forward "
+                "gives the same text, more slowly.",
+                stacklevel=1,
+            )
+        return failure
+
+    def _workspace(self, fusion: _Fusion, rope: Rope, batch: int) -> Workspace:
+        weights, like = fusion.weights, fusion.weights.final_gain
+        like = like.float() if fusion.path == "cpu" else like
+        cache = KeyValueCache(len(weights.blocks), batch, weights.kv_heads, rope, like)
+        capture = self._capture or capture_for(like.device)
+        return Workspace(cache, capture and Graphs(capture, cache))
+
+    def _takes_trees(self, base: PreTrainedModel) -> bool:
+        if not may_take_trees(base):
+            return False
+        key = base.config._attn_implementation, base.dtype, tuple(map(type, base.modules()))
+        if key not in self._tree_masks:
+            failure = disagreement(base, lambda prompt: GeneralTarget(base, prompt, 8, True))
+            self._tree_masks[key] = failure is None
+        return self._tree_masks[key]
+
+
+def _check_prompt(weights: BaseWeights, prompt: PromptBatch) -> None:
+    mask, positions = prompt.mask, prompt.positions
+    if not mask.any(1).all():
+        raise NotFusableError("a prompt is masked entirely")
+    if weights.window < UNLIMITED and (mask[:, :-1] & ~mask[:, 1:]).any():
+        raise NotFusableError("masked tokens inside a prompt count in the base's sliding window")
+    # Their angles come from a table.
+    limit = max(weights.context, mask.shape[1])
+    if (
+        positions is None
+        or positions.is_floating_point()
+        or not 0 <= positions.min() <= positions.max() < limit
+    ):
+        raise NotFusableError("position_ids lie outside the base's context")

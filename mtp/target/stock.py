@@ -1,0 +1,114 @@
+"""Telling whether a model runs transformers' own code, and nothing else."""
+
+import inspect
+import re
+import sys
+from functools import cache
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as torch_module
+from transformers import masking_utils
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from mtp.target.families import FAMILIES, KNOWN_OPTIONS, Family
+
+_ATTENTION = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3")
+_LIBRARIES = ("transformers.", "torch.", "kernels.")
+# What a family's classes call, and where each must come from if not from the family's module.
+_HELPERS = {
+    **dict.fromkeys(
+        ("apply_rotary_pos_emb", "rotate_half", "repeat_kv", "eager_attention_forward")
+    ),
+    "create_causal_mask": masking_utils.__name__,
+    "create_sliding_window_causal_mask": masking_utils.__name__,
+}
+
+
+class NotFusableError(Exception):
+    """Its message is a clause that says why the fused target doesn't apply."""
+
+
+def _home(function: Any) -> str:
+    """Name the module that defines a function. Its `__module__` may have been copied."""
+    return str(getattr(function, "__globals__", {}).get("__name__", ""))
+
+
+@cache
+def _origin(function: Any) -> tuple[str, str]:
+    """Name the module and the function that lie under the libraries' own decorators."""
+    if isinstance(function, nn.Module):  # The `kernels` package turns functions into modules.
+        function = type(function).forward
+    if _home(function).startswith(_LIBRARIES):
+        inner = getattr(function, "__wrapped__", None)
+        if inner := inner or inspect.getclosurevars(function).nonlocals.get("func"):
+            return _origin(inner)
+    return _home(function), getattr(getattr(function, "__code__", None), "co_qualname", "")
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    # transformers leaves these behind once it has been asked for hidden states. They only read.
+    return any(_home(hook) != "transformers.utils.output_capturing" for hook in hooks)
+
+
+@cache
+def _options_read(module_name: str) -> frozenset[str]:
+    """Any other key in a config, and real ones hold many, can't change what the code computes."""
+    source = inspect.getsource(sys.modules[module_name])
+    return frozenset(re.findall(r'\bconfig(?:\.|, ")(\w+)', source))
+
+
+class StockCode:
+    """Checks the parts of one base against its family's code, and raises `NotFusableError`."""
+
+    def __init__(self, base: nn.Module) -> None:
+        classes = {kind.__module__ for kind in type(base).__mro__}
+        homes = {f"transformers.models.{name}.modeling_{name}": f for name, f in FAMILIES.items()}
+        self._home = next((home for home in homes if home in classes), "")
+        if not self._home:
+            raise NotFusableError(f"{type(base).__name__} isn't of a family that has one")
+        self.family: Family = homes[self._home]
+        self._base = base
+        if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+            raise NotFusableError("a hook is registered for every module")
+        for name, home in _HELPERS.items():
+            helper = getattr(sys.modules[self._home], name, None)
+            if helper is not None and _origin(helper) != (home or self._home, name):
+                raise NotFusableError(f"transformers' {name} has been replaced")
+        self._check_config(base.config)
+
+    def expect(self, module: Any, kind: str | type[nn.Module]) -> Any:
+        """Return `module` if it runs as the family's class with that ending does, or that class."""
+        if isinstance(kind, str):
+            home, name = self._home, self.family.prefix + kind
+        else:
+            home, name = kind.__module__, kind.__name__
+        actual: Any = type(module)
+        if _origin(actual.forward) != (home, f"{name}.forward"):
+            raise self.refusal(module, f"is a {actual.__name__} that doesn't run {name}'s code")
+        if "forward" in vars(module) or not _origin(actual.__call__)[0].startswith(_LIBRARIES):
+            raise self.refusal(module, "has had its forward replaced")
+        if _has_hooks(module):
+            raise self.refusal(module, "has a hook")
+        return module
+
+    def refusal(self, module: Any, fault: str) -> NotFusableError:
+        name = next((n for n, other in self._base.named_modules() if other is module), "a module")
+        return NotFusableError(f"{name or 'the base'} {fault}")
+
+    def _check_config(self, config: Any) -> None:
+        try:
+            read = _options_read(self._home) | _options_read(masking_utils.__name__)
+        except OSError as error:
+            raise NotFusableError("transformers' source isn't installed") from error
+        for name in read - KNOWN_OPTIONS:
+            if getattr(config, name, None) is not None:
+                raise NotFusableError(f"the config's option {name} is unknown to it")
+        if not getattr(config, "is_causal", True):
+            raise NotFusableError("the base's attention isn't causal")
+        name = config._attn_implementation or "eager"
+        function = ALL_ATTENTION_FUNCTIONS.get(name)
+        is_own = function is None or _origin(function)[0].startswith("transformers.integrations.")
+        if name not in _ATTENTION or not is_own:
+            raise NotFusableError(f"the attention function {name!r} isn't transformers' own")

@@ -1,0 +1,146 @@
+"""Finding a base's weights, where they lie, if it computes exactly what our block does."""
+
+import copy
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel, activations
+
+from mtp.block.rope import Rope
+from mtp.block.weights import BlockWeights, Projection
+from mtp.target.runner import UNLIMITED, attention_windows, context_length
+from mtp.target.stock import NotFusableError, StockCode
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_MAX_HEAD_DIM = 256
+
+
+@dataclass(frozen=True)
+class BaseWeights:
+    embeddings: Tensor
+    blocks: list[BlockWeights]
+    final_gain: Tensor
+    output: Projection
+    rotary: Any  # the base's module
+    kv_heads: int
+    context: int
+
+    @property
+    def window(self) -> int:
+        """The shortest of any layer."""
+        return min(block.window or UNLIMITED for block in self.blocks)
+
+    def rope(self, last_position: int) -> Rope:
+        """Return the frequencies that a prompt gets if its greatest position is that."""
+        rotary = self.rotary
+        if rotary.rope_type in ("dynamic", "longrope"):  # These settle theirs at each call.
+            rotary = copy.deepcopy(rotary)
+            rotary(self.final_gain, torch.tensor([[last_position]], device=self.final_gain.device))
+        return Rope(rotary.inv_freq.float(), float(rotary.attention_scaling))
+
+    def describe(self) -> tuple[Hashable, Hashable]:
+        """Return all that decides which kernels run, and then the addresses that they read."""
+        own = self.embeddings, self.final_gain, *self.output.weights, *self.output.biases
+        tensors = [*own, *(tensor for block in self.blocks for tensor in block.tensors())]
+        shapes = tuple(None if tensor is None else tensor.shape for tensor in tensors)
+        settings = tuple((block.eps, block.interleaved, block.window) for block in self.blocks)
+        kind = self.embeddings.dtype, self.embeddings.device, self.kv_heads, shapes, settings
+        return kind, tuple(tensor.data_ptr() for tensor in tensors if tensor is not None)
+
+
+def read_weights(base: PreTrainedModel) -> BaseWeights:
+    """Raise `NotFusableError` for a base that may compute anything else."""
+    try:
+        return _Reader(base).read()
+    except AttributeError as error:  # A module was deleted, or transformers has renamed one.
+        raise NotFusableError(f"the base lacks a part: {error}") from error
+
+
+class _Reader:
+    def __init__(self, base: PreTrainedModel) -> None:
+        self._code = code = StockCode(base)
+        self._base, self._family = code.expect(base, "ForCausalLM"), code.family
+        self._model = code.expect(base.model, "Model")
+        self._like: Tensor = code.expect(self._model.embed_tokens, nn.Embedding).weight
+        self._eps: float = code.expect(self._model.norm, "RMSNorm").variance_epsilon
+        self._rotary = code.expect(self._model.rotary_emb, "RotaryEmbedding")
+        self._head_dim = 2 * len(self._rotary.inv_freq)
+
+    def read(self) -> BaseWeights:
+        base, model, config = self._base, self._model, self._model.config
+        if self._like.dtype not in _DTYPES or self._head_dim > _MAX_HEAD_DIM:
+            raise NotFusableError(f"no kernel takes {self._like.dtype} heads of {self._head_dim}")
+        if model.embed_tokens.max_norm is not None:
+            raise self._code.refusal(model.embed_tokens, "limits its norms")
+        layers = model.layers[: config.num_hidden_layers]
+        blocks = [self._block(layer, index, config) for index, layer in enumerate(layers)]
+        # The cache has its own idea of the windows, and forgets what lies outside those.
+        if [block.window or UNLIMITED for block in blocks] != attention_windows(base):
+            raise NotFusableError("the config's windows or layers disagree with the base's")
+        shapes = {tuple(weight.shape for weight in block.qkv.weights) for block in blocks}
+        if len(shapes) != 1:
+            raise NotFusableError("the layers have different numbers of heads")
+        return BaseWeights(
+            self._parameter(model.embed_tokens, "weight"),
+            blocks,
+            self._gain(model.norm),
+            self._projection(base.lm_head),
+            self._rotary,
+            blocks[0].qkv.weights[1].shape[0] // self._head_dim,
+            context_length(base),
+        )
+
+    def _block(self, layer: Any, index: int, config: Any) -> BlockWeights:
+        code, family = self._code, self._family
+        code.expect(layer, "DecoderLayer")
+        attention, mlp = code.expect(layer.self_attn, "Attention"), code.expect(layer.mlp, "MLP")
+        is_torchs = isinstance(mlp.act_fn, nn.SiLU)
+        code.expect(mlp.act_fn, nn.SiLU if is_torchs else activations.SiLUActivation)
+        window, size = family.window(config, index), self._head_dim
+        qkv = self._projection(attention.q_proj, attention.k_proj, attention.v_proj)
+        group = qkv.weights[0].shape[0] / qkv.weights[1].shape[0]
+        settings = ("head_dim", "scaling", "num_key_value_groups", "layer_idx", "is_causal")
+        for name, usual in zip(settings, (size, size**-0.5, group, index, True), strict=True):
+            if getattr(attention, name) != usual:
+                raise code.refusal(attention, f"has an unusual {name}")
+        if attention.config is not config or getattr(attention, "sliding_window", window) != window:
+            raise code.refusal(attention, "has settings of its own")
+        if attention.training and (attention.attention_dropout or layer.gradient_checkpointing):
+            raise NotFusableError("the base is in training mode; call base.eval()")
+        return BlockWeights(
+            attention_gain=self._gain(layer.input_layernorm),
+            qkv=qkv,
+            query_gain=self._gain(attention.q_norm) if family.head_norms else None,
+            key_gain=self._gain(attention.k_norm) if family.head_norms else None,
+            attention_out=self._projection(attention.o_proj),
+            mlp_gain=self._gain(layer.post_attention_layernorm),
+            gate_up=self._projection(mlp.gate_proj, mlp.up_proj),
+            down=self._projection(mlp.down_proj),
+            eps=self._eps,
+            interleaved=family.interleaved,
+            window=window,
+        )
+
+    def _gain(self, norm: Any) -> Tensor:
+        if self._code.expect(norm, "RMSNorm").variance_epsilon != self._eps:
+            raise self._code.refusal(norm, "has an epsilon of its own")
+        return self._parameter(norm, "weight")
+
+    def _projection(self, *layers: Any) -> Projection:
+        weights = tuple(self._parameter(self._code.expect(x, nn.Linear), "weight") for x in layers)
+        biases = tuple(None if x.bias is None else self._parameter(x, "bias") for x in layers)
+        return Projection(weights, biases)
+
+    def _parameter(self, module: nn.Module, name: str) -> Tensor:
+        # A parametrised module computes this attribute, and has no such parameter.
+        tensor, like = module._parameters.get(name), self._like
+        if type(tensor) is not nn.Parameter or tensor.layout != torch.strided:
+            raise self._code.refusal(module, f"has a {name} that isn't a plain parameter")
+        if tensor.dtype != like.dtype or tensor.device != like.device or not tensor.is_contiguous():
+            raise self._code.refusal(
+                module, "differs from the embeddings in dtype, device or layout"
+            )
+        return tensor

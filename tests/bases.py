@@ -1,0 +1,91 @@
+"""Bases for either target, and engines that take a GPU's path on a CPU."""
+
+import random
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from mtp.engine.engine import Engine
+from mtp.engine.request import Drafting
+from mtp.generation.api import generate_on
+from mtp.target.prompts import PromptBatch
+from tests import tiny
+
+FUSED_FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "ernie4_5"]
+
+
+def hooked(base):
+    """Give the base a hook that does nothing, so that it gets the general target."""
+    base.register_forward_hook(lambda *_: None)
+    return base
+
+
+def on_target(name, base):
+    return base if name == "fused" else hooked(base)
+
+
+def graphed_engine(path=None):
+    return Engine(path, tiny.replaying_capture)
+
+
+def generate(engine, base, head, input_ids, size=None, branches=True, lookup=True, **options):
+    return generate_on(engine, base, Drafting(head, size, branches, lookup), input_ids, **options)
+
+
+def prompt_batch(ids, mask=None):
+    mask = torch.ones_like(ids) if mask is None else mask
+    return PromptBatch(ids, (mask.cumsum(1) - 1).clamp_min(0), mask.bool().cpu())
+
+
+def random_base(family, seed):
+    """Return a base with random sizes and options, in which every gain and bias matters."""
+    rng = random.Random(f"{family} {seed}")
+    kv_heads, layers = rng.randint(1, 3), rng.randint(1, 3)
+    heads = kv_heads * rng.randint(1, 3)
+    scaled = {"factor": 4.0, "original_max_position_embeddings": 64}
+    rope = rng.choice(
+        [
+            {"rope_type": "default"},
+            {"rope_type": "linear", "factor": 2.0},
+            {"rope_type": "yarn", **scaled},
+            {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **scaled},
+            {"rope_type": "dynamic", "factor": 2.0},
+        ]
+    )
+    window, flip = rng.choice([None, 3, 7, 20]), lambda: rng.random() < 0.5
+    by_layer = {"use_sliding_window": bool(window), "sliding_window": window}
+    by_layer["max_window_layers"] = rng.randrange(layers)
+    own = {
+        "llama": {"attention_bias": flip(), "mlp_bias": flip()},
+        "mistral": {"sliding_window": window},
+        "qwen2": by_layer,
+        "qwen3": by_layer | {"attention_bias": flip()},
+        "ernie4_5": {"use_bias": flip()},
+    }
+    config = AutoConfig.for_model(
+        family,
+        vocab_size=tiny.VOCAB,
+        hidden_size=heads * rng.randint(8, 20),
+        intermediate_size=rng.randint(5, 100),
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        head_dim=2 * rng.randint(3, 20),
+        max_position_embeddings=256,
+        rms_norm_eps=rng.choice([1e-6, 1e-2]),
+        rope_parameters={"rope_theta": rng.choice([100.0, 1e4])} | rope,
+        tie_word_embeddings=flip(),
+        initializer_range=0.15,
+        bos_token_id=1,
+        eos_token_id=None,
+        pad_token_id=None,
+        **own[family],
+    )
+    torch.manual_seed(seed)
+    base = AutoModelForCausalLM.from_config(
+        config, attn_implementation=rng.choice(["sdpa", "eager"])
+    )
+    for parameter in base.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.3 * torch.randn_like(parameter)
+    return base.eval()

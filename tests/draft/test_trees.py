@@ -1,0 +1,107 @@
+"""What trees hold, and what they gain."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import mtp
+from mtp.draft.guesser import Guesser
+from mtp.draft.levels import Picking
+from mtp.draft.step import FusedStep
+from mtp.engine.row import Row
+from mtp.target.interface import Reading
+from tests import bases, reference, tiny
+
+PROMPT = tiny.random_ids(1, 9)
+
+
+def expected_guesses(tensors, tokens, hidden, branch):
+    """Feed the reference its own states down one branch, with no cache and no siblings."""
+    states = reference.layer_output(tensors, tokens, hidden)
+    for token in branch:
+        tokens = torch.cat([tokens, torch.tensor([token])])
+        hidden = torch.cat([hidden.double(), states[-1:]])
+        states = reference.layer_output(tensors, tokens, hidden)
+    return (tensors["model.embed_tokens.weight"].double() @ states[-1]).softmax(-1).topk(3)
+
+
+@pytest.mark.parametrize("way", ["cpu", "torch", "graphs", "triton"])
+def test_guesses_at_every_node_match_the_reference(tmp_path, way, request):
+    device = request.getfixturevalue("triton_device") if way == "triton" else "cpu"
+    _, head, tensors = tiny.ernie_with_head(tmp_path)
+    texts = [(tiny.random_ids(n, seed=n), tiny.random_hidden(n, seed=n)) for n in (3, 8)]
+    rows = [Row(tokens.tolist(), None) for tokens, _ in texts]
+    for row, (_, hidden) in zip(rows, texts, strict=True):
+        row.add_prompt(Reading(hidden, hidden.to(device)))
+    step = FusedStep(head.to(device).draft_weights(), "torch" if way == "graphs" else way, 2)
+    guesser = Guesser(step, tiny.replaying_capture if way == "graphs" else None)
+    with torch.inference_mode():
+        guesser.start(rows, Picking(3), 4, 2)
+        for depth, widths in enumerate([] if way == "graphs" else [(1, 1), (3, 1), (2, 3)]):
+            level = [
+                [
+                    (*b, t)
+                    for (r, b), g in guesser.known.items()
+                    if (r, len(b)) == (row, depth)
+                    for t, _ in g
+                ]
+                for row in range(2)
+            ]
+            guesser.descend([some[::-1][:width] for some, width in zip(level, widths, strict=True)])
+    assert len(guesser.known) >= 13
+    assert max(len(branch) for _, branch in guesser.known) == 3
+    for (row, branch), guesses in guesser.known.items():
+        chances, tokens = expected_guesses(tensors, *texts[row], branch)
+        assert [token for token, _ in guesses] == tokens.tolist()
+        assert_close([chance for _, chance in guesses], chances.tolist(), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("target", ["fused", "general"])
+def test_text_is_equal_and_gains_follow_the_head_from_useless_to_nearly_perfect(target):
+    gains = []
+    for quality in ("useless", "fair", "nearly perfect"):
+        base, head = tiny.guessable_model()
+        if quality == "useless":
+            head.layers[0].projection.normal_()
+        for layer in base.model.layers if quality == "nearly perfect" else ():
+            layer.self_attn.o_proj.weight.data.mul_(0.02)
+            layer.mlp.down_proj.weight.data.mul_(0.02)
+        base, options = bases.on_target(target, base), {"lookup": False, "max_new_tokens": 90}
+        chain = mtp.generate(base, head, PROMPT, 8, **options)
+        tree = mtp.generate(base, head, PROMPT, tree_size=8, **options)
+        assert tree.stats.target == target
+        for out in (chain, tree, mtp.generate(base, head, PROMPT, **options)):
+            assert torch.equal(out.sequences, base.generate(PROMPT, max_new_tokens=90))
+        gains.append((chain.stats.tokens_per_pass, tree.stats.tokens_per_pass))
+    (_, useless), (fair_chain, fair), (perfect_chain, _) = gains
+    assert useless < 1.2 < fair_chain < fair < 6 < perfect_chain
+
+
+@pytest.mark.parametrize("size", [0, 1, 5, 40])
+def test_a_pass_verifies_as_many_drafts_as_asked_and_counts_by_depth(size):
+    base, head = tiny.guessable_model()
+    widths = []
+    base.model.norm.register_forward_hook(lambda _, __, out: widths.append(out.shape[1]))
+    stats = mtp.generate(base, head, PROMPT, tree_size=size, max_new_tokens=60).stats
+    assert max(widths[1 - stats.passes :]) == size + 1
+    assert stats.new_tokens == stats.passes + sum(stats.accepted)
+    # Every pass offers a first draft, except one that has room for only the last token.
+    assert sum(stats.drafted[:1]) in ((stats.passes - 1, stats.passes - 2) if size else (0,))
+    assert all(
+        later <= earlier for later, earlier in zip(stats.drafted[1:], stats.accepted, strict=False)
+    )
+    assert sum(stats.drafted_by_source.values()) == sum(stats.drafted)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tree_size": 4, "num_draft_tokens": 4}, "give only one"),
+        ({"tree_size": -1}, "from 0 to 255"),
+        ({"tree_size": 10**9}, "from 0 to 255"),
+        ({"tree_size": 2.0}, "tree_size must be"),
+    ],
+)
+def test_bad_sizes_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        mtp.decoder(None, **options)

@@ -1,0 +1,116 @@
+"""Both targets on random trees, against each path decoded plainly."""
+
+import random
+
+import pytest
+import torch
+from torch.testing import assert_close
+from transformers import DynamicCache
+
+from mtp.target.interface import Tree
+from mtp.target.selection import Targets
+from tests import bases, tiny
+from tests.generation.test_against_plain import WINDOWS, padded
+
+
+def random_tree(rng, size, max_depth):
+    parents, depths = [-1], [0]
+    for _ in range(size - 1):
+        parents.append(rng.choice([i for i, depth in enumerate(depths) if depth < max_depth]))
+        depths.append(depths[parents[-1]] + 1)
+    return Tree([rng.randrange(tiny.VOCAB) for _ in parents], parents)
+
+
+def path_to(tree, node):
+    return [] if node < 0 else [*path_to(tree, tree.parents[node]), node]
+
+
+@torch.no_grad()
+def follow_random_trees(base, targets, name, seed, rounds=4, most=9):
+    rng, device = random.Random(seed), base.device
+    lengths = [rng.choice([1, 5, 26]) for _ in range(rng.randint(1, 3))]
+    inputs = padded(lengths, seed)
+    texts = [ids[-n:].tolist() for ids, n in zip(inputs["input_ids"], lengths, strict=True)]
+
+    def check(reading, index, text):
+        states = base.model(torch.tensor([text], device=device)).last_hidden_state[0]
+        assert_close(reading.states[index], states[-1], atol=2e-4, rtol=2e-4)
+        assert_close(reading.logits[index], base.lm_head(states[-1]), atol=2e-4, rtol=2e-4)
+
+    prompt = bases.prompt_batch(*(tensor.to(device) for tensor in inputs.values()))
+    with targets.open(base, prompt, 64, True) as (target, reason):
+        assert (target.name, target.takes_trees) == (name, True), reason
+        for reading, text in zip(target.read_prompt(), texts, strict=True):
+            assert len(reading.states) == len(text)
+            check(reading, -1, text)
+        for _ in range(rounds):
+            trees = [random_tree(rng, rng.randint(1, most), depth) for depth in target.max_depths()]
+            if len(trees) > 1 and rng.random() < 0.5:
+                trees[0] = Tree([], [])
+            for reading, tree, text in zip(target.verify(trees), trees, texts, strict=True):
+                for node in range(len(tree.tokens)):
+                    check(reading, node, text + [tree.tokens[i] for i in path_to(tree, node)])
+            paths = [path_to(tree, rng.randint(-1, len(tree.tokens) - 1)) for tree in trees]
+            stale = [
+                0 if path else rng.randint(0, len(text) - n)
+                for path, text, n in zip(paths, texts, lengths, strict=True)
+            ]
+            target.keep(paths, stale)
+            for text, tree, path, count in zip(texts, trees, paths, stale, strict=True):
+                text[len(text) - count :] = [tree.tokens[node] for node in path]
+
+        # Rows of a finished batch have gained alike, so even them out before the cache is read.
+        gained = [len(text) - n for text, n in zip(texts, lengths, strict=True)]
+        target.keep([[]] * len(texts), [count - min(gained) for count in gained])
+        ours = DynamicCache()
+        target.append_to(ours, max(lengths) + min(gained))
+    for row, (text, n) in enumerate(zip(texts, lengths, strict=True)):
+        plain, count = DynamicCache(), n + min(gained)
+        base.model(torch.tensor([text[:count]], device=device), None, None, plain, use_cache=True)
+        for mine, theirs in zip(ours.layers, plain.layers, strict=True):
+            assert_close(mine.keys[row, :, -count:], theirs.keys[0], atol=2e-4, rtol=2e-4)
+            assert_close(mine.values[row, :, -count:], theirs.values[0], atol=2e-4, rtol=2e-4)
+
+
+@pytest.mark.parametrize("family", bases.FUSED_FAMILIES)
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("way", ["cpu", "torch", "graphs", "general"])
+def test_each_node_has_its_own_paths_logits(family, seed, way):
+    name = "general" if way == "general" else "fused"
+    targets = Targets(
+        "torch" if way == "torch" else None, tiny.replaying_capture if way == "graphs" else None
+    )
+    follow_random_trees(bases.on_target(name, bases.random_base(family, seed)), targets, name, seed)
+
+
+@pytest.mark.parametrize("family", bases.FUSED_FAMILIES)
+def test_the_same_on_the_triton_kernels(family, triton_device):
+    targets = Targets("triton", tiny.replaying_capture if triton_device == "cpu" else None)
+    base = bases.random_base(family, 1).to(triton_device)
+    follow_random_trees(
+        base, targets, "fused", 1, rounds=2 if triton_device == "cpu" else 8, most=4
+    )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_general_base_with_layers_of_two_kinds(seed):
+    base, _ = tiny.guessable_model("gemma3_text", **WINDOWS)
+    follow_random_trees(base, Targets(), "general", seed)
+
+
+def test_a_base_that_ignores_a_tree_mask_verifies_chains():
+    base, head = tiny.guessable_model()
+
+    def drop_mask(_, arguments, options):
+        mask = options.get("attention_mask")
+        return arguments, options | {
+            "attention_mask": None if mask is None or mask.ndim > 2 else mask
+        }
+
+    base.register_forward_pre_hook(drop_mask, with_kwargs=True)
+    ids = tiny.random_ids(1, 9)
+    with Targets().open(base, bases.prompt_batch(ids), 8, True) as (target, _):
+        assert not target.takes_trees
+    out = bases.generate(None, base, head, ids, 6, max_new_tokens=40)
+    assert torch.equal(out.sequences, base.generate(ids, max_new_tokens=40))
+    assert out.stats.tokens_per_pass > 1.3
