@@ -76,6 +76,7 @@ def test_other_dtypes_shapes_and_options():
             Case("sm90", "argmax", large, 1, int8=True, options=True),
             Case("sm90", "qkv", large, 4, torch.float16, int8=True, options=True),
             Case("sm90", "attention", ERNIE, 512),
+            Case("sm90", "attention", BASE_SHAPES["qwen2-7b"], 512, torch.float16, tree=True),
             Case("sm90", "qkv", ERNIE, 512, options=True),
             Case("sm90", "argmax", ERNIE, 512),
             Case("sm89", "concat", ERNIE, 32, torch.float16),

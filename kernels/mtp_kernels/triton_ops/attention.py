@@ -18,7 +18,7 @@ from mtp_kernels.triton_ops.layout import (
     token_parameters,
     unit_stride,
 )
-from mtp_kernels.triton_ops.runtime import COMPILER_OPTIONS, launching_on
+from mtp_kernels.triton_ops.runtime import COMPILER_OPTIONS, launching_on, register_option
 from mtp_kernels.triton_ops.tiles import AttentionTiles, choose_attention_tiles
 
 # These change from call to call, and their alignment must not cause a new compilation.
@@ -202,7 +202,7 @@ def launch(
     batch, tokens, heads, head_dim = q.shape
     kv_heads = key_cache.shape[1]
     group, queries = heads // kv_heads, batch * tokens * heads
-    tiles = tiles or choose_attention_tiles(q, key_cache, window)
+    tiles = tiles or choose_attention_tiles(q, key_cache, window, mask is not None)
     block_d = max(triton.next_power_of_2(head_dim), 16)
     parts, log_mass = out, None
     if tiles.splits > 1:
@@ -225,6 +225,7 @@ def launch(
         num_warps=tiles.warps,
         num_stages=tiles.stages,
         **COMPILER_OPTIONS,
+        **register_option(tiles.registers),
     )
     if tiles.splits > 1:
         block_splits = triton.next_power_of_2(tiles.splits)

@@ -33,6 +33,7 @@ class AttentionTiles:
     splits: int  # programs that share one context; more than 1 adds the launch that merges them
     warps: int
     stages: int
+    registers: int | None = None  # as in `Tiles`
 
 
 # From this many outputs on, the larger tiles still give every multiprocessor a few programs.
@@ -87,7 +88,7 @@ def choose_head_tiles(head_dim: int) -> Tiles:
 
 
 def choose_attention_tiles(
-    q: torch.Tensor, key_cache: torch.Tensor, window: int | None = None
+    q: torch.Tensor, key_cache: torch.Tensor, window: int | None = None, tree: bool = False
 ) -> AttentionTiles:
     """Choose tiles from the shapes, never from the positions, which a CUDA graph cannot see."""
     batch, tokens, heads, head_dim = q.shape
@@ -95,11 +96,13 @@ def choose_attention_tiles(
     per_kv_head = tokens * heads // kv_heads
     head_bytes = max(next_power_of_2(head_dim), 16) * q.dtype.itemsize
     prefill = per_kv_head > 64 and q.dtype != torch.float32 and head_dim <= 128
-    queries = 64 if prefill else 16
+    # With a tree's second loop, 64 queries can spill registers.
+    queries = (32 if tree else 64) if prefill else 16
     slots = min(max(8192 // head_bytes, 16), 64)
     programs = max(batch * kv_heads * cdiv(per_kv_head, queries), 1)
     # A split of fewer than 128 slots saves less time than the launch that merges takes.
     span = min(capacity, window or capacity)
     splits = min(cdiv(span, 128), _ATTENTION_PROGRAMS // programs, _MAX_SPLITS)
     stages = 3 if head_bytes <= 512 else 2
-    return AttentionTiles(queries, slots, max(splits, 1), warps=4, stages=stages)
+    registers = 255 if queries == 32 else None  # or ptxas spills to reach a round number
+    return AttentionTiles(queries, slots, max(splits, 1), 4, stages, registers)
