@@ -20,7 +20,7 @@ from bench.llama_cpp_server import serving
 from mtp.cli.eval import add_options
 from mtp.cli.evaluation import Evaluation
 from mtp.cli.options import generate_options
-from mtp.evaluate.names import MethodName
+from mtp.evaluate.names import FLOAT32, MethodName
 
 # Each weight type, and the group with whose best setting ours is compared.
 TYPES = {"BF16": "16-bit", "F16": "16-bit", "Q8_0": "Q8_0", "F32": "F32"}
@@ -124,7 +124,9 @@ def main(words=None):
             method, build = running.enter_context(serving(name, command))
             peers.append(method)
             versions[str(name)] = f"{build} {shlex.join(settings)}"
-        evaluation.run(peers, versions)
+        # Otherwise `ours` has the fp32 weights already.
+        wide = [MethodName("ours", variant=FLOAT32)] if evaluation.models.is_narrow else []
+        evaluation.run(peers, versions, wide)
 
 
 if __name__ == "__main__":

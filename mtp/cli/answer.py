@@ -12,12 +12,13 @@ import torch
 from rich.console import Console
 from rich.style import Style
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
+from mtp.cli.models import Models
 from mtp.cli.options import generate_options
 from mtp.draft.step import describe_step
 from mtp.evaluate.prompts import context_length, encode
-from mtp.evaluate.text import printable
+from mtp.evaluate.text import describe_target, printable
 from mtp.generation.api import Output, generate
 from mtp.head.module import Head
 
@@ -78,15 +79,9 @@ def encode_prompt(
 class Answer:
     """The text or the JSON goes to standard output, and everything else to standard error."""
 
-    def __init__(
-        self,
-        base: PreTrainedModel,
-        tokenizer: PreTrainedTokenizerBase,
-        prompt: str,
-        arguments: argparse.Namespace,
-    ) -> None:
-        self._base: Any = base
-        self._tokenizer, self._arguments = tokenizer, arguments
+    def __init__(self, models: Models, prompt: str, arguments: argparse.Namespace) -> None:
+        base, tokenizer = models.ours, models.tokenizer
+        self._models, self._tokenizer, self._arguments = models, tokenizer, arguments
         ids = encode_prompt(tokenizer, prompt, arguments.system, arguments.raw)
         self._ids, length, limit = ids.to(base.device), ids.shape[1], arguments.max_new_tokens
         context = context_length(base) or length + limit
@@ -107,17 +102,18 @@ class Answer:
             stderr=True, highlight=False, markup=False, soft_wrap=True, quiet=arguments.json
         )
 
-    def show(self, head: Head) -> None:
+    def show(self, head: Head | None) -> None:
         plain = self._plain(head) if self._arguments.compare else None
         ours = self._ours(head)
         is_equal = plain is None or ours["token_ids"] == plain["token_ids"]
         if self._arguments.json:
-            run = {"format_version": _FORMAT_VERSION, "prompt_tokens": self._ids.shape[1]}
+            run: dict[str, Any] = {"format_version": _FORMAT_VERSION}
+            run |= {"prompt_tokens": self._ids.shape[1], **self._models.precision()}
             run |= {"seed": self._seed} if self._options["do_sample"] else {}
             print(json.dumps(run | ours | ({"plain": plain, "equal": is_equal} if plain else {})))
         if not is_equal:
             advice = "rounding can decide a near tie"
-            if self._base.dtype != torch.float32:
+            if self._models.precision()["dtype"] != "float32":
                 advice += " in half precision, so compare with --dtype float32"
             raise ValueError(f"the two texts differ; {advice}")
         if plain:
@@ -128,36 +124,44 @@ class Answer:
                 style="bold",
             )
 
-    def _plain(self, head: Head) -> dict[str, Any]:
+    def _plain(self, head: Head | None) -> dict[str, Any]:
+        base: Any = self._models.plain
         # Neither side should be timed while weights page in or kernels compile.
         warm_up = self._options | {"max_new_tokens": min(16, self._options["max_new_tokens"])}
         self._generate(head, warm_up)
-        self._base.generate(self._ids, **warm_up)
+        base.generate(self._ids, **warm_up)
 
         self._notes.print("Plain decoding", style="bold")
         options, start = self._start()
-        answer = self._answer(self._base.generate(self._ids, **options), start)
+        answer = self._answer(base.generate(self._ids, **options), start)
         self._notes.print(f"{_speed(answer)}\n", style="dim")
-        self._notes.print("With the MTP head (accepted drafts in green)", style="bold")
+        title = "With the MTP head" if head else "With fused-mtp and no head"
+        self._notes.print(f"{title} (accepted drafts in green)", style="bold")
         return answer
 
-    def _ours(self, head: Head) -> dict[str, Any]:
+    def _ours(self, head: Head | None) -> dict[str, Any]:
         options, start = self._start()
         out = self._generate(head, options)
         answer = self._answer(out.sequences, start)
         seed = f"; seed {self._seed}" if self._options["do_sample"] else ""
+        target = printable(describe_target(out.stats.target, out.stats.target_reason))
         self._notes.print(
             f"{_speed(answer)}, {out.stats.tokens_per_pass:.2f} per pass; "
-            f"drafted with {describe_step(head)}{seed}",
+            f"{self._drafting(head)}{seed}\nThe base ran on {target}.",
             style="dim",
         )
         return answer | {
             "stats": asdict(out.stats) | {"tokens_per_pass": out.stats.tokens_per_pass}
         }
 
-    def _generate(self, head: Head, options: dict[str, Any]) -> Output:
+    def _drafting(self, head: Head | None) -> str:
+        if self._arguments.num_draft_tokens == 0 or (head is None and self._arguments.no_lookup):
+            return "no drafts"
+        return f"drafted with {describe_step(head) if head else 'lookup alone'}"
+
+    def _generate(self, head: Head | None, options: dict[str, Any]) -> Output:
         depth, lookup = self._arguments.num_draft_tokens, not self._arguments.no_lookup
-        return generate(self._base, head, self._ids, depth, lookup, **options)
+        return generate(self._models.ours, head, self._ids, depth, lookup, **options)
 
     def _start(self) -> tuple[dict[str, Any], float]:
         """Seed a timed run, and return its arguments and the time."""

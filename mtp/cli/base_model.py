@@ -50,7 +50,7 @@ _CAUSES = {
 def load_base(arguments: argparse.Namespace) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """Load what the options of `add_base_options` describe."""
     _quieten()
-    device = _device(arguments.device)
+    device = chosen_device(arguments.device)
     named, checkpoint = _checkpoints(arguments)
     base = _load_model(checkpoint, arguments, device)
     with_tokenizer = named if any(map(named.folder.has, _TOKENIZER_FILES)) else checkpoint
@@ -70,7 +70,7 @@ def load_skeleton(arguments: argparse.Namespace) -> PreTrainedModel:
     _quieten()
     checkpoint, trust = _checkpoints(arguments)[1], arguments.trust_remote_code
     # The device may be one that this machine lacks.
-    on_cpu = (arguments.device or _device(None).type).startswith("cpu")
+    on_cpu = (arguments.device or chosen_device(None).type).startswith("cpu")
     dtype = arguments.dtype or ("float32" if on_cpu else _stored_dtype(checkpoint))
     with _explained(checkpoint.source, "a causal language model"), torch.device("meta"):
         config = AutoConfig.from_pretrained(
@@ -211,7 +211,7 @@ def _quieten() -> None:
     huggingface_hub.logging.set_verbosity(logging.ERROR)
 
 
-def _device(name: str | None) -> torch.device:
+def chosen_device(name: str | None) -> torch.device:
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
         torch.empty(1, device=device)

@@ -9,18 +9,19 @@ from typing import Any
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
-from mtp.checkpoint.loading import load_head
 from mtp.checkpoint.settings import declared_layers
 from mtp.cli.base_model import load_base
+from mtp.cli.head import find_head, how_to_train, suggest_training
+from mtp.cli.models import Models
 from mtp.cli.options import generate_options
 from mtp.evaluate import prompts, table
 from mtp.evaluate.comparison import WARM_UP_PROMPT, Comparison
 from mtp.evaluate.compiled import with_compilation
 from mtp.evaluate.environment import environment
 from mtp.evaluate.methods import OTHER_CONVENTIONS, Method, with_head, with_transformers
-from mtp.evaluate.names import OURS, MethodName
+from mtp.evaluate.names import FLOAT32, OURS, MethodName
 from mtp.evaluate.summary import FORMAT_VERSION, summarise
 
 _STANDARD_OUTPUT = Path("-")
@@ -37,7 +38,9 @@ class Evaluation:
         if MethodName("assistant") in (arguments.methods or ()) and not arguments.assistant:
             raise ValueError("the method assistant needs a model; name one with --assistant")
         chosen = prompts.sample(prompts.read_prompts(arguments.prompts), arguments.sample)
-        self.base, self.tokenizer = _load(arguments)
+        self.models = Models(arguments)
+        self.base, self.tokenizer = _without_stop_strings(self.models.ours), self.models.tokenizer
+        self._has_head: bool | None = None  # Unknown until one of our methods looks for it.
         self._environment = environment(self.base.device)
         context = prompts.context_length(self.base)
         longest = None if context is None else context - arguments.max_new_tokens
@@ -45,10 +48,18 @@ class Evaluation:
             chosen, self.tokenizer, arguments.batch_size, arguments.raw, longest
         )
 
-    def run(self, more_peers: Sequence[Method] = (), versions: Mapping[str, str] = {}) -> None:
+    def run(
+        self,
+        more_peers: Sequence[Method] = (),
+        versions: Mapping[str, str] = {},
+        more_names: Sequence[MethodName] = (),
+    ) -> None:
         """Measure and report. Whatever stops the run, the finished batches are reported."""
         self._environment["versions"] |= versions
-        methods = [*map(self._method, self._names()), *more_peers]
+        names = [*self._names(), *more_names]
+        # Ours come first, so that a missing head is named before another model loads.
+        ours = self._our_methods([name for name in names if name.family in OURS])
+        methods = [*(ours.get(name) or self._peer(name) for name in names), *more_peers]
         comparison = Comparison(methods, self._options, self._arguments.seed)
         try:
             self._measure(comparison)
@@ -69,12 +80,29 @@ class Evaluation:
             names.append(MethodName("assistant"))
         return list(dict.fromkeys(names))
 
-    def _method(self, name: MethodName) -> Method:
-        if name.family in OURS:
-            head = load_head(self.base, self._arguments.head, self._arguments.backend)
-            return with_head(name, self.base, head)
+    def _our_methods(self, names: Sequence[MethodName]) -> dict[MethodName, Method]:
+        arguments, methods = self._arguments, {}
+        for name in names:
+            base = self._plain_model() if name.variant == FLOAT32 else self.base
+            head = find_head(base, arguments)
+            self._has_head = head is not None
+            if head is None and name.family == "head":
+                needy = "--conventions" if name in _CONVENTIONS and arguments.conventions else name
+                raise ValueError(
+                    f"{needy} needs an MTP head, and {arguments.model} has none; "
+                    f"{how_to_train(arguments)}"
+                )
+            methods[name] = with_head(name, base, head)
+        if self._has_head is False:
+            suggest_training(arguments)
+        return methods
+
+    def _plain_model(self) -> PreTrainedModel:
+        return _without_stop_strings(self.models.plain)
+
+    def _peer(self, name: MethodName) -> Method:
         if name.family == "compiled":
-            return with_compilation(name, self.base)
+            return with_compilation(name, self._plain_model())
         speculation: dict[str, Any] = {}
         if name.family == "lookup":
             keys = "prompt_lookup_num_tokens", "max_matching_ngram_size"
@@ -83,11 +111,12 @@ class Evaluation:
             speculation = {"use_mtp": True}
         elif name.family == "assistant":
             speculation = self._assistant()
-        return with_transformers(name, self.base, **speculation)
+        return with_transformers(name, self._plain_model(), **speculation)
 
     def _assistant(self) -> dict[str, Any]:
         own = {"model": self._arguments.assistant, "revision": None}
-        model, tokenizer = _load(argparse.Namespace(**(vars(self._arguments) | own)))
+        model, tokenizer = load_base(argparse.Namespace(**(vars(self._arguments) | own)))
+        model = _without_stop_strings(model)
         if len({m.config.get_text_config().vocab_size for m in (self.base, model)}) == 1:
             return {"assistant_model": model}
         tokenizers = {"tokenizer": self.tokenizer, "assistant_tokenizer": tokenizer}
@@ -116,7 +145,8 @@ class Evaluation:
         settings = {name: getattr(arguments, name) for name in (*given, "batch_size", "seed")}
         settings |= {name: getattr(defaults, name, None) for name in _SAMPLING} | self._options
         settings |= {
-            "dtype": str(self.base.dtype).removeprefix("torch."),
+            **self.models.precision(),
+            "has_head": self._has_head,
             "prompts": arguments.prompts and arguments.prompts.name,
             "sample": sum(len(batch.rows) for batch in self._batches),
             "conventions": list(map(str, _CONVENTIONS)) if arguments.conventions else [],
@@ -145,11 +175,10 @@ class Evaluation:
             draw(report, arguments.plot)
 
 
-def _load(arguments: argparse.Namespace) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    model, tokenizer = load_base(arguments)
+def _without_stop_strings(model: PreTrainedModel) -> PreTrainedModel:
     # transformers' peers look for them only after a whole pass, so the texts would differ.
     model.generation_config.stop_strings = None
-    return model, tokenizer
+    return model
 
 
 def _check_outputs(arguments: argparse.Namespace) -> None:

@@ -40,7 +40,7 @@ def add_parser(commands: Commands) -> None:
         metavar="N",
         help="drafts per pass (default: auto, from their measured cost)",
     )
-    add("--no-lookup", action="store_true", help="draft with the head alone")
+    add("--no-lookup", action="store_true", help="draft with the head alone, if there is one")
     add("--compare", action="store_true", help="decode plainly too, and compare text and speed")
     add("--json", action="store_true", help="print one JSON object")
     add_sampling_options(parser, seed=None)
@@ -61,11 +61,11 @@ def run(arguments: argparse.Namespace) -> None:
     generate_options(arguments)  # Flags that conflict are named before the model loads.
     prompt = _prompt(arguments.prompt)
 
-    from mtp.checkpoint.loading import load_head
     from mtp.cli.answer import Answer
-    from mtp.cli.base_model import load_base
+    from mtp.cli.head import find_head, suggest_training
+    from mtp.cli.models import Models
 
-    base, tokenizer = load_base(arguments)
+    models = Models(arguments)
     # By now, a command that writes to the pipe has had time to start.
     if arguments.prompt not in (None, "-") and _has_waiting_input():
         warnings.warn(
@@ -73,8 +73,10 @@ def run(arguments: argparse.Namespace) -> None:
             "with --system, or pipe them together: { echo PROMPT; cat FILE; } | mtp generate MODEL",
             stacklevel=1,
         )
-    answer = Answer(base, tokenizer, prompt, arguments)
-    answer.show(load_head(base, arguments.head, arguments.backend))
+    answer = Answer(models, prompt, arguments)
+    if (head := find_head(models.ours, arguments)) is None:
+        suggest_training(arguments)
+    answer.show(head)
 
 
 def _has_waiting_input() -> bool:

@@ -32,7 +32,8 @@ def add_base_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype",
         choices=["float32", "bfloat16", "float16"],
-        help="the base's precision (default: float32 on a CPU, the checkpoint's on a GPU)",
+        help="the base's precision (default: float32's results on a CPU, the checkpoint's type on "
+        "a GPU)",
     )
     parser.add_argument(
         "--load-in-4bit", action="store_true", help="quantise the base with bitsandbytes"
@@ -55,7 +56,7 @@ def add_head_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--head", help="a head folder or checkpoint (default: the model's own, or one we ship)"
     )
-    parser.add_argument("--backend", choices=["auto", "triton", "torch"], default="auto")
+    parser.add_argument("--backend", choices=["auto", "triton", "cpu", "torch"], default="auto")
 
 
 def add_prompt_options(parser: argparse.ArgumentParser) -> None:

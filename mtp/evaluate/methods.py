@@ -1,5 +1,6 @@
 """The ways of decoding that are compared, each timed in the same way."""
 
+import copy
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -59,9 +60,11 @@ def timed_generate(
     return Trial(texts, clock.elapsed(), clock.first_token_seconds, passes, {}, first_tokens)
 
 
-def with_head(name: MethodName, base: PreTrainedModel, head: Head) -> Method:
+def with_head(name: MethodName, base: PreTrainedModel, head: Head | None) -> Method:
     """`mtp.generate`. A head learns from its calls, so each method needs one of its own."""
-    if convention := OTHER_CONVENTIONS.get(name.variant or ""):
+    if head is None:  # Then it is the base's engine that learns, and a copy gets its own.
+        base = copy.copy(base)
+    elif convention := OTHER_CONVENTIONS.get(name.variant or ""):
         head = _under(head, convention)
     depth: int | Literal["auto"] = name.numbers[0] if name.numbers else "auto"
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 OURS = ("ours", "head")
+FLOAT32 = "float32"  # The variant of one of our methods that runs on plain decoding's model.
 _COUNT = "[1-9][0-9]*"
 _NAME = re.compile(
     rf"plain|compiled|assistant|use_mtp|(ours|head)(:(0|{_COUNT}))?|lookup:{_COUNT}(:{_COUNT})?"

@@ -9,10 +9,28 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
+from mtp.evaluate.names import FLOAT32
 from mtp.evaluate.text import conditions, printable
 
 _OUR_COLOURS = ("#0b7a5b", "#56b894", "#a5dcc4", "#2f6fb3", "#8fb8e0")
-_PEER_COLOURS = ("#8a94a3", "#c3c9d2", "#d99a3d", "#a678b8", "#5b6472", "#ecc68c", "#cdb0d9")
+_PEER_COLOURS = (
+    "#8a94a3",
+    "#c3c9d2",
+    "#d99a3d",
+    "#a678b8",
+    "#5b6472",
+    "#ecc68c",
+    "#cdb0d9",
+    "#b5533c",
+    "#e0a596",
+)
+_FAMILIES = {
+    "ours": "fused-mtp",
+    "head": "head alone",
+    "lookup": "prompt lookup",
+    "compiled": "static cache, torch.compile",
+}
+_VARIANTS = {FLOAT32: "fp32 weights", "ngram": "n-grams"}
 _INK, _FAINT = "#1f2933", "#6b7480"
 _MOST_CATEGORIES = 12
 _FEWEST_DRAFTS = 20  # A position with fewer has no share worth drawing.
@@ -53,7 +71,7 @@ def _draw_speed(axes: Axes, report: Mapping[str, Any], colours: Mapping[str, str
             figures, x = group["methods"][name], place + (index + 0.5) * width - 0.42
             height = figures["speed_up"]["ratio"] if is_relative else figures["tokens_per_second"]
             low, top = (is_relative and figures["speed_up"]["interval"]) or (height, height)
-            label = None if place else _label(name)
+            label = None if place else _label(name, report["settings"])
             axes.bar(x, height, width * 0.92, color=colour, label=label, zorder=2)
             axes.vlines(x, low, top, color=_INK, linewidth=0.9, zorder=3)
             axes.annotate(
@@ -108,14 +126,15 @@ def _style(axes: Axes, title: str) -> None:
     axes.grid(axis="y", color="#e6e9ed", zorder=0)
 
 
-def _label(name: str) -> str:
+def _label(name: str, settings: Mapping[str, Any]) -> str:
     """Spell a method out for a reader who hasn't seen the command."""
     name, _, variant = name.partition("/")
     family, *numbers = name.split(":")
-    words = {"ours": "fused-mtp", "head": "head alone", "lookup": "prompt lookup"}
-    words["compiled"] = "static cache, torch.compile"
-    parts = [words.get(family, family)]
+    parts = [_FAMILIES.get(family, family)]
     if numbers:
         parts.append({"0": "drafts off", "1": "1 draft"}.get(numbers[0], f"{numbers[0]} drafts"))
+    if family == "ours" and not settings["has_head"] and numbers != ["0"]:
+        parts.append("no head")
     parts += [f"{size}-grams" for size in numbers[1:]]
-    return ", ".join(filter(None, [*parts, variant.replace("+", ", ")]))
+    parts += [_VARIANTS.get(part, part) for part in variant.split("+") if part]
+    return ", ".join(parts)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from mtp.evaluate.names import OURS, MethodName
+from mtp.evaluate.names import FLOAT32, OURS, MethodName
 
 FORMAT_VERSION = 1
 _RESAMPLES = 2000
@@ -47,7 +47,13 @@ def _figures(runs: Sequence[Run], method: MethodName, is_greedy: bool) -> dict[s
         list(map(sum, zip_longest(*(entry[key] for entry in stats), fillvalue=0)))
         for key in ("drafted", "accepted")
     )
+    # One trial on the general target is enough to explain a low rate.
+    slowest: Mapping[str, Any] = max(
+        stats, key=lambda entry: entry["target"] == "general", default={}
+    )
     return {
+        "target": slowest.get("target"),
+        "target_reason": slowest.get("target_reason"),
         "tokens": tokens,
         "tokens_per_second": _rate(runs, name, _whole),
         "speed_up": _ratio(runs, name, "plain", _whole) if has_plain else None,
@@ -68,13 +74,17 @@ def _figures(runs: Sequence[Run], method: MethodName, is_greedy: bool) -> dict[s
 
 
 def _against_peers(runs: Sequence[Run], names: Sequence[MethodName]) -> list[dict[str, Any]]:
-    """Compare the first of our methods with the fastest setting of each peer."""
-    ours = next((str(name) for name in names if name.family in OURS), None)
+    """Compare the first of our methods with the fastest setting of each peer.
+
+    The first on fp32 weights, if others have fewer bits, is compared too.
+    """
+    ours = [name for name in names if name.family in OURS]
+    leaders = dict.fromkeys([*ours[:1], *[name for name in ours if name.variant == FLOAT32][:1]])
     groups: dict[str, list[str]] = {}
     for name in names:
         if name.family not in ("plain", *OURS):
             groups.setdefault(name.group or name.family, []).append(str(name))
-    return [_against(runs, ours, settings) for settings in groups.values()] if ours else []
+    return [_against(runs, str(name), group) for name in leaders for group in groups.values()]
 
 
 def _against_no_drafts(runs: Sequence[Run], names: Sequence[MethodName]) -> list[dict[str, Any]]:

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from mtp.evaluate.text import conditions, printable
+from mtp.evaluate.text import conditions, describe_target, printable
 
 _POSITIONS = 3  # The JSON has them all.
 _WIDEST = 160
@@ -65,6 +65,7 @@ def _ratio(ratio: Mapping[str, Any]) -> str:
 
 def _notes(report: Mapping[str, Any]) -> Iterator[str]:
     overall = report["overall"]
+    yield from _targets(overall["methods"])
     for name, figures in overall["methods"].items():
         if figures["seconds"]:
             yield from _our_notes(name, figures, report["categories"])
@@ -86,6 +87,16 @@ def _notes(report: Mapping[str, Any]) -> Iterator[str]:
     if not report["complete"]:
         planned = report["settings"]["sample"]
         yield f"Stopped early, after {overall['prompts']} of {planned} prompts."
+
+
+def _targets(methods: Mapping[str, Any]) -> Iterator[str]:
+    users: dict[str, list[str]] = {}
+    for name, figures in methods.items():
+        if figures["target"]:
+            target = describe_target(figures["target"], figures["target_reason"])
+            users.setdefault(target, []).append(name)
+    for target, names in users.items():
+        yield f"For {', '.join(names)}, the base ran on {target}."
 
 
 def _comparison(ratio: Mapping[str, Any]) -> str:

@@ -14,6 +14,12 @@ def printable(text: str) -> str:
     return text.translate(_CONTROL_CODES)
 
 
+def describe_target(target: str, reason: str) -> str:
+    if target == "fused":
+        return "the fused target"
+    return f"the general target, its own forward, and not the fused one: {reason}"
+
+
 def conditions(report: Mapping[str, Any]) -> str:
     """Say in one line what a report measured, and on what."""
     settings, machine = report["settings"], report["environment"]
@@ -23,11 +29,16 @@ def conditions(report: Mapping[str, Any]) -> str:
         f"up to {_counted(settings['max_new_tokens'], 'new token')}",
         sampling,
         *([f"batch {settings['batch_size']}"] if settings["batch_size"] > 1 else []),
-        "4-bit" if settings["load_in_4bit"] else settings["dtype"],
+        "4-bit" if settings["load_in_4bit"] else _precision(settings),
         machine["hardware"] if machine["device"].startswith(("cpu", "cuda")) else machine["device"],
         *([_counted(machine["threads"], "thread")] if machine["device"] == "cpu" else []),
     ]
     return ", ".join(parts)
+
+
+def _precision(settings: Mapping[str, Any]) -> str:
+    dtype, held = settings["dtype"], settings["weights_dtype"]
+    return str(dtype) if held == dtype else f"{dtype} (ours from {held} weights)"
 
 
 def _counted(count: int, noun: str) -> str:

@@ -48,12 +48,12 @@ def test_train_and_then_generate(model, tmp_path, capsys):
     out, notes = capsys.readouterr()
     assert out == 2 * (tokenizer.decode(new, skip_special_tokens=True) + "\n")
     assert "The texts are equal" in notes
-    assert "per pass; drafted with the tuned torch path" in notes
+    assert "per pass; drafted with the compiled kernels on cpu" in notes
 
 
 def test_expected_failures_are_one_line(model, tmp_path, capsys):
     for arguments, message in [
-        ([model, "Hi"], "mtp train"),
+        ([model, "Hi", "--head", model], "mtp train"),
         (["./no/such/folder", "Hi"], "neither a folder nor a hub model"),
         ([str(tmp_path), "Hi"], "can't load"),
         ([model, "Hi", "--head", "./no/such/head"], "no/such/head"),

@@ -3,6 +3,7 @@ import shutil
 import pytest
 import torch
 
+import mtp
 from mtp.evaluate import compiled, methods
 from mtp.evaluate.comparison import Comparison
 from mtp.evaluate.names import MethodName
@@ -90,3 +91,4 @@ def test_the_real_compiler():
     (run,) = compare(base, (1, 4)).runs
     assert run["trials"]["compiled"]["texts"] == run["trials"]["plain"]["texts"]
     assert state(base) == before
+    assert mtp.generate(base, None, tiny.random_ids(1, 4), max_new_tokens=2).stats.target == "fused"

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from bench import llama_cpp, llama_cpp_server
+from mtp.evaluate import methods
 from tests import tiny
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the mock is a shell script")
@@ -55,18 +56,31 @@ def test_a_build_for_another_processor_is_refused_before_the_model_loads(bench, 
         bench("./no/such/model", "--gguf-dir", "files", features=features)
 
 
-def test_every_type_with_and_without_drafts(bench, model, capsys):
+def test_every_type_with_and_without_drafts(bench, model, capsys, monkeypatch):
     gguf = pytest.importorskip("gguf")
     children = set(psutil.Process().children())
-    report = bench(*model, "--gguf-dir", "files")
+    dtypes, generate = [], methods.generate
+    monkeypatch.setattr(
+        methods,
+        "generate",
+        lambda base, *a, **k: dtypes.append(base.dtype) or generate(base, *a, **k),
+    )
+    report = bench(*model, "--gguf-dir", "files", "--plot", "out.svg")
+    assert dtypes[:2] == [torch.bfloat16, torch.float32]
+    for label in ("fused-mtp, fp32 weights", "llama.cpp, Q8_0, n-grams"):
+        assert label in Path("out.svg").read_text()
     assert set(psutil.Process().children()) <= children
-    sixteen, eight = report["overall"]["against_peers"]
+    sixteen, eight, *wide = report["overall"]["against_peers"]
+    assert [ratio["method"] for ratio in wide] == 2 * ["ours/float32"]
     names = ["llama.cpp/BF16", "llama.cpp/BF16+ngram", "llama.cpp/F16", "llama.cpp/F16+ngram"]
     assert (sixteen["method"], sixteen["among"]) == ("ours", names)
     assert eight["among"] == ["llama.cpp/Q8_0", "llama.cpp/Q8_0+ngram"]
     assert eight["after_first_token"]["peer"] == "llama.cpp/Q8_0+ngram"
     figures = report["overall"]["methods"]
     assert [figures[name]["tokens_per_pass"] for name in names] == [1, 2, 1, 2]
+    assert (
+        figures["ours"]["differing_prompts"] == figures["ours/float32"]["differing_prompts"] == []
+    )
     assert len(figures["llama.cpp/Q8_0"]["differing_prompts"]) == 2
     out = capsys.readouterr().out
     assert "the best of 4 settings. After the first token: " in out
