@@ -30,7 +30,7 @@ from mtp_kernels.cpu_ops.vector import (
 
 COLUMNS = 16  # in a job: a cache line of each row's result
 _BLOCK_BYTES = 1 << 18  # of packed rows, which stay in the second-level cache
-_PREFETCH_BYTES = 4096
+_PREFETCH_BYTES = 8192
 
 _PART = fields("size", x=ROWS, gain=VECTOR)
 # A row is one part, or two that are normalised apart and joined. `normed` gets a copy of it.
@@ -166,7 +166,7 @@ def multiply(
     tiles, line_bytes = ceil_div(rows, height), 4 * _padded_size(source)
     span = columns * matrix.stride
     # One tile streams the weight. Several share the fetching of the next job's.
-    ahead = weight + (max(_PREFETCH_BYTES, 6 * matrix.stride) if tiles == 1 else span)
+    ahead = weight + (max(_PREFETCH_BYTES, 8 * matrix.stride) if tiles == 1 else span)
     for tile in range(tiles):
         top = tile * height
         dot(

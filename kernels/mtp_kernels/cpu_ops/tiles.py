@@ -52,13 +52,17 @@ def _row_addresses(
     return [_offset(builder, address, index, stride) for index in indices]
 
 
-def _prefetch(builder: ir.IRBuilder, cursor: Value, pace: Value, count: int) -> None:
+def _prefetch(builder: ir.IRBuilder, cursor: Value, pace: Value, lines: int) -> None:
     address = builder.load(cursor)
-    for _ in range(count):
-        options = I32(0), I32(3), I32(1)  # for reading, into every cache, as data
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, address, I8), *options)
-        address = builder.add(address, pace)
-    builder.store(address, cursor)
+    for line in range(lines):
+        target = pointer(builder, builder.add(address, I64(64 * line)), I8)
+        # For reading, as data, into the second-level cache: the first has a third less bandwidth.
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), target, I32(0), I32(2), I32(1))
+    builder.store(builder.add(address, pace), cursor)
+
+
+def _opaque(builder: ir.IRBuilder, value: Value) -> Value:
+    return builder.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [value], False)
 
 
 def _sums(builder: ir.IRBuilder, rows: int, columns: int) -> list[list[Value]]:
@@ -75,12 +79,8 @@ def _accumulate(builder: ir.IRBuilder, sums: list[Value], left: Value, rights: l
 
 def _load_weights(builder: ir.IRBuilder, address: Value, kind: int, half: int) -> Value:
     if kind != BF16:
-        return widen(builder, builder.load(pointer(builder, address, STORED[kind]), align=1), kind)
-    # The second half is loaded through an address that LLVM can't see through. It would else
-    # keep the words in registers, which the sums need.
-    if half:
-        address = builder.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [address], False)
-    words = builder.load(pointer(builder, address, WORDS), align=1)
+        return widen(builder, builder.load(builder.bitcast(address, STORED[kind].as_pointer()), align=1), kind)
+    words = builder.load(builder.bitcast(address, WORDS.as_pointer()), align=1)
     bits = builder.and_(words, every(-1 << 16)) if half else builder.shl(words, every(16))
     return builder.bitcast(bits, FLOATS)
 
@@ -101,18 +101,21 @@ def _emit_dot(builder: ir.IRBuilder, kind: int, height: int, *values: Value) -> 
     width = 4 if 4 * height + 6 <= REGISTERS else 2
     step, item = STEP_INPUTS[kind], ITEM_BYTES[kind]
     lines = -(-width * step * item // 64)
-    pace = builder.sdiv(I64(width * step * item // lines), share)
+    pace = builder.sdiv(I64(width * step * item), share)
     cursor, last = cgutils.alloca_once_value(builder, ahead), builder.sub(depth, I64(step))
     with _loop(builder, columns, width) as column:
-        rows = _row_addresses(builder, weight, stride, column, width, columns)
+        starts = _row_addresses(builder, weight, stride, column, width, columns)
+        rows = [pointer(builder, address, I8) for address in starts]
         sums = _sums(builder, height, width)
         with _loop(builder, depth, step) as start:
             _prefetch(builder, cursor, pace, lines)
             # The last step overlaps the one before it, where `pack` has put zeros.
-            index = _at_most(builder, start, last)
+            offset = builder.mul(_at_most(builder, start, last), I64(item))
             inputs = _offset(builder, x, start, I64(4 * height))
             for half in range(step // LANES):
-                addresses = (_offset(builder, row, index, I64(item)) for row in rows)
+                # Otherwise LLVM would keep bf16's words in registers, which the sums need.
+                offset = _opaque(builder, offset)
+                addresses = (builder.gep(row, [offset]) for row in rows)
                 weights = [_load_weights(builder, address, kind, half) for address in addresses]
                 for row, row_sums in enumerate(sums):
                     source = _offset(builder, inputs, half * height + row, I64(VECTOR_BYTES))

@@ -21,6 +21,7 @@ from mtp_kernels.cpu_ops.swiglu import count_swiglu_jobs, swiglu_job
 from mtp_kernels.cpu_ops.topk import count_pick_jobs, pick_job
 
 _run_at = reader(RUN)
+_MAX_CLAIM = 64
 _SPINS = 2000  # some tens of microseconds; after that, the awaited thread may need this core
 
 
@@ -48,21 +49,24 @@ def work(thread: int, address: int) -> None:
             owner, done = (thread + turn) % threads, 0
             taken = run.counters + owner * run.line + 8 * index
             first, stop = jobs * owner // threads, jobs * (owner + 1) // threads
-            while first + atomic_load(taken) < stop:
-                job = first + atomic_add(taken, 1)
-                if job >= stop:
-                    break
-                if name == LINEAR:
-                    linear_job(step, job, jobs, previous, scratch)
-                elif name == SWIGLU:
-                    swiglu_job(step, job, jobs, previous, scratch)
-                elif name == QKV:
-                    qkv_job(step, job, jobs, previous, scratch)
-                elif name == PICK:
-                    pick_job(step, job)
-                else:
-                    attention_job(step, job, threads, scratch, run.shared)
-                previous, done = job, done + 1
+            start = first + atomic_load(taken)
+            while start < stop:
+                # An atomic operation stalls the stream of weights, so early claims are large.
+                claimed = min((stop - start) // 3 + 1, _MAX_CLAIM)
+                start = first + atomic_add(taken, claimed)
+                for job in range(start, min(start + claimed, stop)):
+                    if name == LINEAR:
+                        linear_job(step, job, jobs, previous, scratch)
+                    elif name == SWIGLU:
+                        swiglu_job(step, job, jobs, previous, scratch)
+                    elif name == QKV:
+                        qkv_job(step, job, jobs, previous, scratch)
+                    elif name == PICK:
+                        pick_job(step, job)
+                    else:
+                        attention_job(step, job, threads, scratch, run.shared)
+                    previous, done = job, done + 1
+                start += claimed
             if done and atomic_add(finished, done) + done == jobs:
                 break
         spins = 0
