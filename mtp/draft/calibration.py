@@ -11,20 +11,19 @@ from typing import NamedTuple
 from mtp.draft.lookup import LENGTHS, Match
 
 Guesses = Sequence[tuple[int, float]]  # the head's best tokens and their probabilities
+Name = tuple[str, object]  # of a weight
 
 # What lookup's evidence is worth depends on whether the head agrees, disagrees or wasn't asked.
 _ALONE, _AGAINST, _AGREED = "alone", "against", "agreed"
 _SOURCES = {_ALONE: "lookup", _AGAINST: "lookup", _AGREED: "both"}
-_PRIORS = {
-    **{("odds", deep): 1.0 for deep in (False, True)},
-    **{("head", deep): 0.0 for deep in (False, True)},
-    **{
-        (case, name): 0.0
-        for case in _SOURCES
-        for name in ("share", "occurrences", "rank", "shorter", "rest")
-    },
-    **{(case, n): 0.0 for case in _SOURCES for n in LENGTHS},
+_FEATURES = (*LENGTHS, "share", "occurrences", "rank", "shorter", "rest")
+# Where learning starts: a fit to the shipped head, on model-written prompts and on documentation.
+_LOOKUP_PRIORS = {
+    _ALONE: (-1.0, 0.0, 0.9, 1.7, 1.9, 3.3, 1.3, 0.8, -0.4, -0.1, 0.0),
+    _AGAINST: (-1.4, 0.0, 1.2, 2.0, 2.3, 3.6, 1.3, 0.8, -0.8, 0.3, -0.9),
+    _AGREED: (1.2, 1.7, 2.6, 3.6, 3.8, 5.5, 0.3, 0.1, 0.1, -0.3, 1.5),
 }
+_HEAD_PRIORS = {"odds": (0.9, 0.8), "head": (0.3, 0.0)}  # at a root, and deeper
 _RATE = 0.01
 _LEAST_SLOPE = 0.05  # The head's own order always holds.
 _LEAST_PROBABILITY = 1e-4
@@ -35,20 +34,23 @@ class Candidate(NamedTuple):
     chance: float  # given that the drafts before it are accepted
     token: int
     source: str
-    evidence: list[tuple[tuple[str, object], float]]  # the names of weights, and their factors
+    evidence: list[tuple[Name, float]]  # the names of weights, and their factors
 
 
 class Calibration:
     """Threads may share one: a lost update only delays learning."""
 
     def __init__(self) -> None:
-        self.weights: dict[tuple[str, object], float] = dict(_PRIORS)
+        self._weights: dict[Name, float] = {}
+        for priors, features in ((_LOOKUP_PRIORS, _FEATURES), (_HEAD_PRIORS, (False, True))):
+            for case, values in priors.items():
+                self._weights |= {(case, f): v for f, v in zip(features, values, strict=True)}
         self.typical_chance = 0.5  # of the head's first guess, lately
         self._guesses = 6.0
 
     def weigh(self, guesses: Guesses, matches: Sequence[Match], depth: int) -> list[Candidate]:
         """Return the candidates, likeliest first."""
-        evidence: dict[int, list[tuple[tuple[str, object], float]]] = {}
+        evidence: dict[int, list[tuple[Name, float]]] = {}
         sources = {}
         rest = math.log(max(1 - sum(p for _, p in guesses), _LEAST_PROBABILITY))
         for token, probability in guesses:
@@ -68,7 +70,7 @@ class Calibration:
                     ((case, "rest"), rest / 4),
                 )
             )
-        weights = self.weights
+        weights = self._weights
         odds_of = [
             math.exp(min(sum([weights[name] * factor for name, factor in terms]), 50))
             for terms in evidence.values()
@@ -81,7 +83,7 @@ class Calibration:
         return sorted(candidates, key=lambda candidate: -candidate.chance)
 
     def learn(self, candidates: Sequence[Candidate], true_token: int) -> None:
-        weights = self.weights
+        weights = self._weights
         for chance, token, _, terms in candidates:
             step = _RATE * ((token == true_token) - chance)
             for name, factor in terms:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 LENGTHS = (1, 2, 3, 5, 8, 12)  # of the endings that are indexed
 _RECALLED = 6  # occurrences of each
-_MAX_MATCHES = 4
+_MAX_MATCHES = 6
 
 
 class Match(NamedTuple):

@@ -11,14 +11,14 @@ from mtp.draft.calibration import Calibration, Candidate
 from mtp.draft.guesser import Branch, Guesser, History
 from mtp.draft.levels import Picking
 
-GUESSES = 6  # of the head's, at each node
+GUESSES = 8  # of the head's, at each node
 _MAX_DEPTH = 15  # unless a chain's length is given
-_LEVEL_WIDTH = 4
+_LEVEL_WIDTH = 6
 _BEAM_DEPTHS = (1, 2, 4, 6)  # On a GPU, each is a graph to capture.
 _LEAD_THAT_HALVES_WEIGHT = 3
 # What a step of the head adds below a node, in units of its first guess's typical chance: that
 # guess, the second, and what can follow from the first.
-_HOPES = (1.2, 0.3, 0.5)
+_HOPES = (1.3, 0.4, 0.6)
 
 
 @dataclass(eq=False, slots=True)

@@ -10,7 +10,6 @@ from transformers.generation import logits_process as stock
 
 from mtp.draft.levels import Picking
 from mtp.draft.tree import GUESSES, Node
-from mtp.engine.noise import Noise
 from mtp.engine.row import Row
 from mtp.engine.sequences import PENALTIES, Sequences, best_tokens
 
@@ -53,7 +52,8 @@ class Forecaster:
         penalties = [p for p in sequences.processors if type(p) in PENALTIES]
         self._penalties = [[_for_row(p, number) for p in penalties] for number in range(len(rows))]
         self._warpers = [p for p in sequences.processors if type(p) in _WARPERS]
-        self._noise = Noise(len(rows), vocabulary, sequences.device)
+        self._noise = sequences.noise
+        self._noise.expect(len(rows), vocabulary)
         self.accuracy = 1.0
 
     def picking(self, token_ids: Tensor | None, device: torch.device) -> Picking:
@@ -76,7 +76,6 @@ class Forecaster:
 
     def observe(self, tokens: list[int]) -> None:
         """Take the text's new tokens, before the rows do."""
-        self._noise.advance()
         for row, token in zip(self._rows, tokens, strict=True):
             if row.pending and row.pending[0].token is not None and row.filler is None:
                 self.accuracy += (1 - _MEMORY) * ((row.pending[0].token == token) - self.accuracy)

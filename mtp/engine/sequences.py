@@ -8,6 +8,8 @@ from torch import Tensor
 from transformers import LogitsProcessorList, StoppingCriteriaList
 from transformers.generation import logits_process, stopping_criteria
 
+from mtp.engine.noise import Noise
+
 # These keep no state and treat rows apart, so calling them early or for one row changes nothing.
 PENALTIES = (
     logits_process.MinLengthLogitsProcessor,
@@ -41,7 +43,7 @@ class Sequences:
     ) -> None:
         """`config` is the `GenerationConfig` as `generate` has prepared it."""
         self.processors, self._criteria, self.device = processors, criteria, ids.device
-        self.samples = bool(config.do_sample)
+        self.samples, self.noise = bool(config.do_sample), Noise(ids.device)
         self.has_ended = [False] * len(ids)
         self._max_length: int = criteria.max_length or sys.maxsize
         ends = [rule.eos_token_id for rule in criteria if hasattr(rule, "eos_token_id")]
@@ -73,11 +75,7 @@ class Sequences:
             self.scores += (scores,)
         if self.logits is not None:
             self.logits += (raw,)
-        return (
-            torch.multinomial(scores.softmax(-1), 1)[:, 0].tolist()
-            if self.samples
-            else best_tokens(scores).tolist()
-        )
+        return self.noise.draw(scores.softmax(-1)) if self.samples else best_tokens(scores).tolist()
 
     def append(self, tokens: list[int]) -> list[int]:
         """Add a token to each row, or padding to one that has ended, and return what was added."""
