@@ -123,6 +123,12 @@ def _norm_argmax(a: SimpleNamespace) -> list[Tensor]:
     return [normed, logits if a.logit_cap is None else (logits / a.logit_cap).tanh() * a.logit_cap]
 
 
+def _norm_topk(a: SimpleNamespace) -> list[Tensor]:
+    """Return the normed input and all the scores."""
+    normed, logits = _norm_argmax(a)
+    return [normed, logits / a.temperature + (0 if a.noise is None else a.noise)]
+
+
 def _norm_linear(a: SimpleNamespace) -> list[Tensor]:
     normed = _norm(a.x, a.gain, a.eps)
     return [normed, _linear(normed, a)]
@@ -135,6 +141,7 @@ _PLAIN: dict[str, Callable[[SimpleNamespace], list[Tensor]]] = {
     "linear_residual": _linear_residual,
     "norm_swiglu": _norm_swiglu,
     "norm_argmax": _norm_argmax,
+    "norm_topk": _norm_topk,
     "norm_linear": _norm_linear,
 }
 
@@ -150,16 +157,23 @@ def _assert_near(result: Tensor, unfused: Tensor, exact: Tensor, ratio: float) -
 
 
 def _assert_best(
-    token: Tensor, probability: Tensor, ids: Tensor | None, unfused: Tensor, exact: Tensor
+    tokens: Tensor,
+    probabilities: Tensor,
+    ids: Tensor | None,
+    unfused: Tensor,
+    exact: Tensor,
+    k: int,
 ) -> None:
-    """Allow a runner-up only where rounding could change the order of the logits."""
-    assert (token.shape, token.dtype) == (exact.shape[:-1], torch.int64)
-    assert (probability.shape, probability.dtype) == (exact.shape[:-1], torch.float32)
+    """Allow another order only where rounding could change that of the scores."""
+    assert (tokens.shape, tokens.dtype) == ((*exact.shape[:-1], k), torch.int64)
+    assert (probabilities.shape, probabilities.dtype) == (tokens.shape, torch.float32)
+    assert (tokens.sort().values.diff() > 0).all(), "a token comes twice"
     ids = torch.arange(exact.shape[-1], device=exact.device) if ids is None else ids
-    margin = 2 * ALLOWED_RATIO * (unfused.double() - exact).abs().amax(-1) + 10 * _FP32_NOISE
-    chosen = exact.masked_fill(ids != token[..., None], float("-inf")).amax(-1)
-    assert (chosen >= exact.amax(-1) - margin).all(), "a token is not the best"
-    error = probability.double().log() - exact.log_softmax(-1).amax(-1)
+    rounding = (unfused.double() - exact).abs().amax(-1, keepdim=True)
+    margin = 2 * ALLOWED_RATIO * rounding + 10 * _FP32_NOISE
+    chosen = exact[..., None, :].masked_fill(ids != tokens[..., None], float("-inf")).amax(-1)
+    assert ((chosen - exact.topk(k).values).abs() <= margin).all(), "a token is out of place"
+    error = probabilities.double().log() - exact.log_softmax(-1).topk(k).values
     assert (error.abs() <= margin).all(), "a probability is wrong"
 
 
@@ -175,8 +189,12 @@ def assert_accurate(example: Example, result: Any, ratio: float = ALLOWED_RATIO)
     }
     unfused, exact = plain(given), plain(SimpleNamespace(**arguments | wide))
     results = list(result) if example.stage == "logits" else [result]
-    if example.stage == "argmax":
-        _assert_best(result[1], result[2], given.token_ids, unfused.pop(), exact.pop())
+    if example.stage in ("argmax", "topk"):
+        tokens, probabilities = (
+            t[..., None] if example.stage == "argmax" else t for t in result[1:]
+        )
+        k = arguments.get("k", 1)
+        _assert_best(tokens, probabilities, given.token_ids, unfused.pop(), exact.pop(), k)
         results = [result[0]]
     elif example.stage == "qkv":
         sequence, token = _written(given).nonzero(as_tuple=True)

@@ -48,10 +48,11 @@ STAGES = {
     "output": ("linear_residual", "residual"),
     "swiglu": ("norm_swiglu", "swiglu"),
     "down": ("linear_residual", "residual"),
-    "argmax": ("norm_argmax", "argmax"),
+    "argmax": ("norm_argmax", "topk"),
+    "topk": ("norm_topk", "topk"),
     "logits": ("norm_linear", "linear"),
 }
-DRAFT_STAGES = ("concat", "qkv", "attention", "output", "swiglu", "down", "argmax")
+DRAFT_STAGES = ("concat", "qkv", "attention", "output", "swiglu", "down", "argmax", "topk")
 BASE_STAGES = ("qkv", "attention", "output", "swiglu", "down", "logits")
 
 # The prefixes of a stage's separate matrices and biases, after the first one's, which has none.
@@ -72,11 +73,14 @@ class Example:
     def launch(self, tiles: object = None) -> Any:
         """Call the Triton launcher, with the given tiles or else the table's."""
         module = import_module(f"mtp_kernels.triton_ops.{STAGES[self.stage][1]}")
-        return module.launch(**self.backend_arguments(), tiles=tiles)
+        result = module.launch(**self.backend_arguments(), tiles=tiles)
+        return (result[0], *(t[..., 0] for t in result[1:])) if self.stage == "argmax" else result
 
     def backend_arguments(self) -> dict[str, Any]:
         """Return the arguments as a back end takes them: separate, and with none left out."""
         given = dict(self.arguments)
+        if self.stage == "argmax":
+            return {"k": 1, "noise": None, "temperature": 1.0} | given
         if self.stage == "attention":
             return {"verified": None, "mask": None, "window": None} | given
         if self.stage == "qkv":
@@ -229,12 +233,16 @@ def make_example(
             }
         case "swiglu":
             arguments = stack((shape.intermediate, shape.intermediate), options)
-        case "argmax":
+        case "argmax" | "topk":
             arguments = normed(shape.vocabulary) | {
                 "token_ids": 3 * count(0, shape.vocabulary).flip(0) if options else None,
                 "logit_scale": 1.5 if options else 1.0,
                 "logit_cap": 5.0 if options else None,
             }
+            if stage == "topk":
+                noise = normal(batch, 1, shape.vocabulary).float().expand(-1, tokens, -1)
+                arguments |= {"k": min(8, shape.vocabulary), "noise": noise if options else None}
+                arguments["temperature"] = 0.6 if options else 1.0
         case "logits":
             arguments = normed(shape.vocabulary) | {"bias": bias(shape.vocabulary)}
         case _:

@@ -155,12 +155,14 @@ class Answer:
         }
 
     def _drafting(self, head: Head | None) -> str:
-        if self._arguments.num_draft_tokens == 0 or (head is None and self._arguments.no_lookup):
+        sizes = self._arguments.num_draft_tokens, self._arguments.tree_size
+        if 0 in sizes or (head is None and self._arguments.no_lookup):
             return "no drafts"
         return f"drafted with {describe_step(head) if head else 'lookup alone'}"
 
     def _generate(self, head: Head | None, options: dict[str, Any]) -> Output:
         depth, lookup = self._arguments.num_draft_tokens, not self._arguments.no_lookup
+        options = options | {"tree_size": self._arguments.tree_size}
         return generate(self._models.ours, head, self._ids, depth, lookup, **options)
 
     def _start(self) -> tuple[dict[str, Any], float]:

@@ -5,6 +5,7 @@ import json
 import sys
 import warnings
 from contextlib import suppress
+from functools import partial
 from typing import Literal
 
 from mtp.cli.options import (
@@ -33,13 +34,11 @@ def add_parser(commands: Commands) -> None:
     add_completion_options(parser, max_new_tokens=256)
     add("--stop", type=_stop, action="append", metavar="TEXT", help="end after TEXT; repeatable")
     add_head_options(parser)
-    add(
-        "--num-draft-tokens",
-        type=_depth,
-        default="auto",
-        metavar="N",
-        help="drafts per pass (default: auto, from their measured cost)",
+    add_size = partial(
+        parser.add_mutually_exclusive_group().add_argument, type=_size, default="auto", metavar="N"
     )
+    add_size("--tree-size", help="the most drafts in a pass (default: auto, as many as pay)")
+    add_size("--num-draft-tokens", help="draft a chain of this length, and no tree")
     add("--no-lookup", action="store_true", help="draft with the head alone, if there is one")
     add("--compare", action="store_true", help="decode plainly too, and compare text and speed")
     add("--json", action="store_true", help="print one JSON object")
@@ -47,7 +46,7 @@ def add_parser(commands: Commands) -> None:
     parser.set_defaults(run=run)
 
 
-def _depth(text: str) -> int | Literal["auto"]:
+def _size(text: str) -> int | Literal["auto"]:
     return "auto" if text == "auto" else at_least(0)(text)
 
 

@@ -6,6 +6,7 @@ a weighted sum of what the head and lookup say, and each true token is a step of
 
 import math
 from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
 from mtp.draft.lookup import LENGTHS, Match
@@ -23,9 +24,12 @@ _LOOKUP_PRIORS = {
     _AGAINST: (-1.4, 0.0, 1.2, 2.0, 2.3, 3.6, 1.3, 0.8, -0.8, 0.3, -0.9),
     _AGREED: (1.2, 1.7, 2.6, 3.6, 3.8, 5.5, 0.3, 0.1, 0.1, -0.3, 1.5),
 }
-_HEAD_PRIORS = {"odds": (0.9, 0.8), "head": (0.3, 0.0)}  # at a root, and deeper
+# At a root, and deeper: a constant, the first guess's log odds, being first, and the gap to that.
+_HEAD_PRIORS = {"head": (0.3, 0.0), "odds": (0.9, 0.8), "first": (0.0, 0.0), "gap": (0.9, 0.8)}
+_FLOORS = {"first": 0.0, "gap": 0.05}  # So the head's own order always holds.
 _RATE = 0.01
-_LEAST_SLOPE = 0.05  # The head's own order always holds.
+_RATE_WHEN_BIASED = 0.5  # A head that is unlike the priors' must be learned within an answer.
+_BIAS_WEIGHT = 0.07
 _LEAST_PROBABILITY = 1e-4
 _HEAD_MEMORY = 0.97
 
@@ -47,15 +51,17 @@ class Calibration:
                 self._weights |= {(case, f): v for f, v in zip(features, values, strict=True)}
         self.typical_chance = 0.5  # of the head's first guess, lately
         self._guesses = 6.0
+        self._bias = 0.0  # by how much that guess has lately been better than its chance
 
     def weigh(self, guesses: Guesses, matches: Sequence[Match], depth: int) -> list[Candidate]:
         """Return the candidates, likeliest first."""
         evidence: dict[int, list[tuple[Name, float]]] = {}
         sources = {}
         rest = math.log(max(1 - sum(p for _, p in guesses), _LEAST_PROBABILITY))
-        for token, probability in guesses:
-            odds = math.log(max(probability, _LEAST_PROBABILITY**3)) - rest
-            evidence[token] = [(("odds", depth > 0), odds), (("head", depth > 0), 1.0)]
+        deep, logs = depth > 0, [math.log(max(p, _LEAST_PROBABILITY**3)) for _, p in guesses]
+        for rank, (token, _) in enumerate(guesses):
+            own = (("gap", deep), logs[rank] - logs[0]) if rank else (("first", deep), 1.0)
+            evidence[token] = [(("head", deep), 1.0), (("odds", deep), logs[0] - rest), own]
             sources[token] = "head"
         for rank, (token, length, share, occurrences) in enumerate(matches):
             case = _AGREED if token in evidence else _AGAINST if guesses else _ALONE
@@ -83,14 +89,16 @@ class Calibration:
         return sorted(candidates, key=lambda candidate: -candidate.chance)
 
     def learn(self, candidates: Sequence[Candidate], true_token: int) -> None:
-        weights = self._weights
+        weights, rate = self._weights, _RATE + _RATE_WHEN_BIASED * self._bias**2
         for chance, token, _, terms in candidates:
-            step = _RATE * ((token == true_token) - chance)
+            step = rate * ((token == true_token) - chance)
             for name, factor in terms:
-                weights[name] += step * factor
-        for deep in (False, True):
-            weights["odds", deep] = max(weights["odds", deep], _LEAST_SLOPE)
-        first = next((c.token for c in candidates if c.source != "lookup"), None)
+                weights[name] += step * factor / (1 + factor * factor / 4)  # Large ones overshoot.
+        for name in product(_FLOORS, (False, True)):
+            weights[name] = max(weights[name], _FLOORS[name[0]])
+        first = next((c for c in candidates if c.source != "lookup"), None)
         if first is not None:
             self._guesses = self._guesses * _HEAD_MEMORY + 1
-            self.typical_chance += ((first == true_token) - self.typical_chance) / self._guesses
+            is_right = first.token == true_token
+            self.typical_chance += (is_right - self.typical_chance) / self._guesses
+            self._bias += _BIAS_WEIGHT * (is_right - first.chance - self._bias)

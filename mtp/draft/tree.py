@@ -156,6 +156,8 @@ class TreeBuilder:
         return self._choose(sorted(drafts, key=lambda node: -node.gain))[1]
 
     def _ask(self, nodes: list[Node]) -> None:
+        if self._picking.noise is not None:  # The draws need it anyway, so it is no cost of ours.
+            self._picking.noise(len(nodes[0].branch))
         guesser, start, steps = self._guesser, time.perf_counter(), 1
         assert guesser is not None
         if nodes[0].branch:

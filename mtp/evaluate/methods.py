@@ -4,14 +4,14 @@ import copy
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from mtp.evaluate.names import MethodName
-from mtp.generation.api import generate
+from mtp.generation.api import Count, generate
 from mtp.head.config import CONVENTIONS
 from mtp.head.module import Head
 
@@ -66,15 +66,18 @@ def with_head(name: MethodName, base: PreTrainedModel, head: Head | None) -> Met
         base = copy.copy(base)
     elif convention := OTHER_CONVENTIONS.get(name.variant or ""):
         head = _under(head, convention)
-    depth: int | Literal["auto"] = name.numbers[0] if name.numbers else "auto"
+    size: Count = name.numbers[0] if name.numbers else "auto"
+    chain: Count = "auto" if name.family == "tree" else size
+    tree: Count = size if name.family == "tree" else "auto"
 
     def decode(rows: Sequence[list[int]], options: Mapping[str, Any]) -> Trial:
         inputs, clock = _padded(rows, base), _Clock()
         out = generate(
             base,
             head,
-            num_draft_tokens=depth,
-            lookup=name.family == "ours",
+            num_draft_tokens=chain,
+            tree_size=tree,
+            lookup=name.family != "head",
             **inputs,
             **options,
             streamer=clock,

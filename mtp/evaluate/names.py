@@ -3,13 +3,17 @@
 import re
 from dataclasses import dataclass
 
-OURS = ("ours", "head")
+OURS = ("ours", "head", "tree")
 FLOAT32 = "float32"  # The variant of one of our methods that runs on plain decoding's model.
 _COUNT = "[1-9][0-9]*"
 _NAME = re.compile(
-    rf"plain|compiled|assistant|use_mtp|(ours|head)(:(0|{_COUNT}))?|lookup:{_COUNT}(:{_COUNT})?"
+    rf"plain|compiled|assistant|use_mtp|(ours|head)(:(0|{_COUNT}))?|tree:{_COUNT}"
+    rf"|lookup:{_COUNT}(:{_COUNT})?"
 )
-FORMS = "plain, ours, ours:N, head, head:N, compiled, lookup:N, lookup:N:NGRAM, assistant, use_mtp"
+FORMS = (
+    "plain, ours, ours:N, head, head:N, tree:N, compiled, lookup:N, lookup:N:NGRAM, assistant, "
+    "use_mtp"
+)
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ _PEER_COLOURS = (
     "#e0a596",
 )
 _FAMILIES = {
+    "tree": "fused-mtp, a tree",
     "ours": "fused-mtp",
     "head": "head alone",
     "lookup": "prompt lookup",

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from mtp_kernels import norm_linear
 
@@ -45,7 +46,8 @@ def _view(module: Module) -> Module:
     vars(twin)["_modules"] = children
     config: Any = vars(module).get("config")
     is_grouped = vars(module).get("num_key_value_groups", 1) > 1
-    if is_grouped and getattr(config, "_attn_implementation", None) == "sdpa":
+    attention = ALL_ATTENTION_FUNCTIONS.get(getattr(config, "_attn_implementation", None))
+    if is_grouped and attention is sdpa_attention_forward:
         vars(twin)["config"] = config = copy.copy(config)
         # The public setter also writes to nested configs, which the copy shares with the base.
         config._attn_implementation_internal = _ATTENTION_NAME

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache, PreTrainedModel
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from mtp.target.interface import Reading, Tree
 from mtp.target.prompts import PromptBatch, fit
@@ -49,6 +50,9 @@ class GeneralTarget:
     ) -> None:
         self._prompt, self._dtype, self.takes_trees = prompt, base.dtype, takes_trees
         self._rows = list(range(len(prompt.mask)))  # those that the base still computes
+        # transformers makes no mask for an attention function that it doesn't know.
+        attention = base.config.get_text_config()._attn_implementation or "eager"
+        self._is_masked = attention in ALL_MASK_ATTENTION_FUNCTIONS
         self._drafts = 0  # slots past `_slots`, which hold the last pass
         length = prompt.mask.shape[1]
         self._runner = BaseRunner(base, length + min(room, _RESERVED_NEW_TOKENS))
@@ -69,6 +73,7 @@ class GeneralTarget:
         depths, runner = [-1] * len(self._prompt.mask), self._runner
         # Within the shortest window a draft sees all its ancestors, so a tree's mask is simple.
         window = min(runner.windows) if self.takes_trees else runner.context_length
+        window = window if self._is_masked else 1
         for row, position in zip(self._rows, self._next_positions, strict=True):
             depths[row] = max(min(window, runner.context_length - position), 0) - 1
         return depths

@@ -38,6 +38,12 @@ def ernie(tmp_path):
     return [tmp_path / "ernie", "--device", "cpu"], tensors
 
 
+def test_a_tree_of_a_given_size(guessable, evaluate):
+    figures = evaluate(*guessable, "--methods", "plain,tree:1,tree:12")["overall"]["methods"]
+    assert figures["tree:12"]["differing_prompts"] == []
+    assert len(figures["tree:1"]["drafted"]) == 1 < len(figures["tree:12"]["drafted"])
+
+
 @pytest.mark.filterwarnings("error:constrained_layout")
 def test_every_figure_matches_a_direct_call(guessable, evaluate, tmp_path, capsys):
     names = "plain,ours,ours:0,head:2,lookup:2,lookup:4:1,use_mtp"

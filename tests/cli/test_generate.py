@@ -98,3 +98,15 @@ def test_input_beside_a_prompt_is_named_and_left(
         assert ("Standard input is not read" in capsys.readouterr().err) == bool(data)
         writer.close()
         assert reader.read() == data
+
+
+def test_a_tree_or_a_chain_of_a_given_size(guessable, answer, capsys):
+    tree, chain = (
+        answer("Hi", flag, "6", "--no-lookup") for flag in ("--tree-size", "--num-draft-tokens")
+    )
+    assert tree["token_ids"] == chain["token_ids"]
+    assert answer("Hi", "--tree-size", "0")["stats"]["passes"] == 12 > tree["stats"]["passes"]
+    assert tree["stats"]["drafted"] != chain["stats"]["drafted"]
+    with pytest.raises(SystemExit):
+        main(["generate", *guessable, "Hi", "--tree-size", "2", "--num-draft-tokens", "2"])
+    assert "not allowed with" in capsys.readouterr().err

@@ -110,7 +110,9 @@ def test_a_greedy_round_replays_two_graphs_and_waits_twice(shape, options):
     assert len(rounds) == out.stats.passes - 1 < 35
     assert max(counts["replays"] for counts in rounds) == 2
     assert all(counts["reads"] == counts["replays"] > 0 for counts in rounds)
-    assert max(counts["launches"] for counts in rounds) <= (60 if len(options) > 1 else 12)
+    # A penalty takes seven more for each depth of the tree.
+    allowed = 12 + 7 * 16 * ("repetition_penalty" in options)
+    assert max(counts["launches"] for counts in rounds) <= allowed
 
 
 def test_later_calls_capture_nothing():

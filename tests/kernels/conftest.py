@@ -1,7 +1,7 @@
 import pytest
 
 
-@pytest.fixture(params=["torch", "triton"])
+@pytest.fixture(params=["torch", "cpu", "triton"])
 def backend(request):
     if request.param == "triton":
         request.getfixturevalue("triton_device")

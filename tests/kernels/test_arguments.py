@@ -54,6 +54,8 @@ def test_each_bad_tensor_is_refused_before_any_launch(stage, base, int8, spoil, 
         ("concat", {"weight": torch.ones(24, 48, dtype=torch.int8)}, "no weight_scale"),
         ("concat", {"weight_scale": torch.ones(24)}, "exactly when weight is int8"),
         ("swiglu", {"weight": torch.ones(39, 24), "bias": None}, "as many gate rows as up rows"),
+        ("topk", {"k": 9}, "from 1 to 8"),
+        ("topk", {"temperature": 0.0}, "temperature must be positive"),
         ("argmax", {"logit_cap": 0.0}, "logit_cap must be positive"),
         ("argmax", {"weight": torch.ones(0, 24)}, "weight must have shape"),
         ("qkv", {"weight": torch.ones(56, 24), "bias": None}, "heads a multiple of 2"),
@@ -80,8 +82,9 @@ def test_messages(stage, changes, message):
 
 def test_resolve_backend(triton_device):
     x = torch.ones(2, device=triton_device)
-    assert resolve_backend("auto", x, None) == ("triton" if x.is_cuda else "torch")
-    assert resolve_backend("auto", x.cpu()) == resolve_backend("auto", x.double()) == "torch"
+    assert resolve_backend("auto", x, None) == ("triton" if x.is_cuda else "cpu")
+    assert resolve_backend("auto", x.cpu()) == "cpu"
+    assert resolve_backend("auto", x.double()) == "torch"
     assert resolve_backend("torch", x) == "torch"
     assert resolve_backend("triton", x, None) == "triton"
     with pytest.raises(ValueError, match="float64"):
@@ -111,7 +114,7 @@ def test_gradients_under_auto(stage, base, device):
     def call(*tensors):
         copies = {name: t.clone() for name, t in zip(inputs, tensors, strict=True)}
         out = example.with_arguments(**copies).run("auto")
-        if stage == "argmax":
+        if stage in ("argmax", "topk"):
             return out[0]  # the probability is fp32, too coarse for finite differences
         return (out, copies["key_cache"], copies["value_cache"]) if stage == "qkv" else out
 

@@ -25,6 +25,7 @@ def test_opcheck(stage, options, triton_device):
 
 
 def test_every_operation_compiles_into_one_graph(backend, device):
+    backend = "auto" if backend == "cpu" else backend  # which takes torch's path while tracing
     settings = {"dtype": torch.float32, "device": device, "options": True, "capacity": 8}
     examples = [make_example(stage, SHAPE, 2, 2, **settings) for stage in STAGES]
     examples += [make_example(stage, BASE, 2, 2, tree=True, **settings) for stage in BASE_STAGES]

@@ -26,7 +26,7 @@ def test_the_weight_is_read_once(stage, rows, int8, launches):
     example = make_example(stage, SHAPE, rows, int8=int8, capacity=4)
     example.run("triton")
     (weight,) = example.streamed()
-    assert len(launches) == (2 if stage == "argmax" else 1)
+    assert len(launches) == (2 if stage in ("argmax", "topk") else 1)
     assert 1 <= sum(launch.bytes_read_from(weight) for launch in launches) / weight.nbytes <= 1.05
 
 

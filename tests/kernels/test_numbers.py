@@ -202,6 +202,24 @@ def test_a_tie_goes_to_the_lowest_row(rows, backend, device):
 
 
 @every_regime
+def test_ties_among_the_top_k_are_in_order_of_rows(rows, backend, device):
+    example = make_example("topk", ODD, rows, device=device)
+    weight = example.arguments["weight"]
+    example.arguments["x"].fill_(1)
+    weight[[3, 70, 71, 72, 130, 300]], weight[[71, 299]] = 1, 2
+    _, tokens, _ = example.with_arguments(gain=None, k=6).run(backend)
+    assert (tokens == torch.tensor([71, 299, 3, 70, 72, 130], device=device)).all()
+
+
+def test_bad_noise_gives_valid_tokens_and_nan(backend, device):
+    example = make_example("topk", ODD, 2, device=device, options=True)
+    example.arguments["noise"][1, 0, 7] = float("inf")
+    _, tokens, probabilities = example.run(backend)
+    assert torch.isin(tokens, example.arguments["token_ids"]).all()
+    assert probabilities.isnan().sum((1, 2)).tolist() == [0, 8]
+
+
+@every_regime
 @pytest.mark.parametrize("bad", [float("nan"), float("inf"), float("-inf")])
 @pytest.mark.parametrize("where", ["x", "weight"])
 def test_non_finite_logits_give_a_valid_token_and_nan(rows, bad, where, backend, device):

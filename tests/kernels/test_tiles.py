@@ -14,7 +14,7 @@ from mtp_kernels.triton_ops.tiles import AttentionTiles, Tiles, choose_attention
 SHAPE = Shape(hidden=70, heads=2, kv_heads=1, head_dim=12, intermediate=21, vocabulary=90)
 
 
-@pytest.mark.parametrize("stage", ["concat", "qkv", "output", "swiglu", "argmax", "logits"])
+@pytest.mark.parametrize("stage", ["concat", "qkv", "output", "swiglu", "topk", "logits"])
 @pytest.mark.parametrize(
     ("rows", "tiles"),
     [
@@ -40,7 +40,7 @@ def test_chosen_attention_tiles(tiles, tokens, tree, triton_device):
 
 
 def test_merging_summaries_in_several_steps(triton_device, monkeypatch):
-    monkeypatch.setattr("mtp_kernels.triton_ops.argmax._MAX_MERGED_PARTS", 4)
+    monkeypatch.setattr("mtp_kernels.triton_ops.topk._MAX_MERGED_PARTS", 4)
     example = make_example("argmax", SHAPE, device=triton_device)
     assert_accurate(example, example.launch(Tiles(1, 4, 128, 1, 1)))
     example.arguments["x"].fill_(1)

@@ -79,7 +79,11 @@ def _accumulate(builder: ir.IRBuilder, sums: list[Value], left: Value, rights: l
 
 def _load_weights(builder: ir.IRBuilder, address: Value, kind: int, half: int) -> Value:
     if kind != BF16:
-        return widen(builder, builder.load(builder.bitcast(address, STORED[kind].as_pointer()), align=1), kind)
+        return widen(
+            builder,
+            builder.load(builder.bitcast(address, STORED[kind].as_pointer()), align=1),
+            kind,
+        )
     words = builder.load(builder.bitcast(address, WORDS.as_pointer()), align=1)
     bits = builder.and_(words, every(-1 << 16)) if half else builder.shl(words, every(16))
     return builder.bitcast(bits, FLOATS)

@@ -56,7 +56,7 @@ def tile_best_kernel(
     SPLITS: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    """Store a tile's K best scores and their columns [rows, K, PARTS], and sum(exp(score - best))."""
+    """Store a tile's K best scores and columns [rows, K, PARTS], and sum(exp(score - best))."""
     rows, cols = tile_indices(n_rows, BLOCK_M, BLOCK_N)
     row_mask, col_mask = rows < n_rows, cols < OUTPUTS
     logits = project(

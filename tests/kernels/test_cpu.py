@@ -1,0 +1,122 @@
+"""What is particular to the CPU back end: processors, threads, and its compiled code's cache."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from kernel_checks.accuracy import check
+from kernel_checks.examples import STAGES, Shape, make_example
+
+pytest.importorskip("numba")
+
+from mtp_kernels.cpu_ops import processor
+
+SHAPE = Shape(hidden=130, heads=6, kv_heads=3, head_dim=22, intermediate=70, vocabulary=333)
+EVERY_STAGE = """
+import torch
+from kernel_checks.accuracy import check
+from kernel_checks.examples import STAGES, Shape, make_example
+from mtp_kernels.cpu_ops.processor import LANES
+for stage in STAGES:
+    for tokens, dtype in [(1, torch.half), (5, torch.bfloat16), (40, torch.float32), (3, None)]:
+        settings = {"dtype": torch.float32, "int8": not dtype, "options": True, "capacity": 150}
+        example = make_example(stage, Shape(75, 6, 2, 10, 53, 301), 2, tokens, **settings)
+        check(example.with_parameters_in(dtype or torch.half), "cpu")
+print(LANES)
+"""
+
+
+def python(code, **environment):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | environment
+    command = [sys.executable, "-c", code]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.fixture
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+def example(stage, batch, tokens):
+    return make_example(
+        stage, SHAPE, batch, tokens, dtype=torch.float32, options=True, capacity=300
+    )
+
+
+@pytest.mark.parametrize("threads", [2, 3, 7], indirect=True)
+@pytest.mark.parametrize("stage", STAGES)
+def test_any_number_of_threads(threads, stage):
+    for batch, tokens in [(1, 1), (2, 7), (1, 205)]:
+        check(example(stage, batch, tokens), "cpu")
+
+
+@pytest.mark.parametrize("threads", [2], indirect=True)
+def test_callers_in_several_threads(threads):
+    with ThreadPoolExecutor(4) as pool:
+        assert (
+            len(list(pool.map(lambda stage: check(example(stage, 2, 9), "cpu"), [*STAGES] * 4))) > 4
+        )
+
+
+@pytest.mark.skipif(not processor.IS_X86 or processor.LANES < 8, reason="needs a host with AVX")
+def test_the_avx2_kernels_are_compiled_once_and_say_so(tmp_path):
+    features = "+avx,+avx2,+fma,+f16c"
+    avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": features}
+    first, second = (python(EVERY_STAGE, NUMBA_CACHE_DIR=str(tmp_path), **avx2) for _ in range(2))
+    assert first.stdout == second.stdout == "8\n"
+    assert (first.stderr.count("is compiling"), second.stderr) == (1, "")
+
+
+def test_the_plainest_processor_and_nowhere_to_store_the_code():
+    unwritable = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator", "NUMBA_CACHE_DIR": ""}
+    done = python(EVERY_STAGE, NUMBA_CPU_NAME="generic", **unwritable)
+    assert done.stdout == "4\n"
+    assert "Set NUMBA_CACHE_DIR" in done.stderr
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_can_run_them_as_it_can_torch():
+    code = """
+import os, torch
+from kernel_checks.accuracy import check
+from kernel_checks.examples import SHAPES, make_example
+example = make_example("down", SHAPES["smollm2-135m"], dtype=torch.float32)
+torch.set_num_threads(2)
+check(example, "cpu")
+if os.fork() == 0:
+    torch.set_num_threads(1)
+    check(example, "cpu")
+    os._exit(7)
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert python(code).stdout == "7\n"
+
+
+def test_a_broken_numba_gives_one_warning_and_torchs_path():
+    code = """
+import sys, torch, mtp_kernels
+sys.modules["numba"] = None
+for _ in range(2):
+    print(mtp_kernels.norm_linear(torch.ones(3), None, torch.ones(1, 3), 0.0)[1].item())
+"""
+    done = python(code, PYTHONWARNINGS="always")
+    assert (done.stdout, done.stderr.count("failed to build")) == ("3.0\n3.0\n", 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_every_16_bit_weight_is_widened_exactly(dtype):
+    from mtp_kernels import norm_linear
+
+    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    weight = torch.nn.functional.pad(values[:, None], (0, 31))
+    product = norm_linear(torch.eye(1, 32), None, weight, 0.0, backend="cpu")[1][0]
+    torch.testing.assert_close(product, values.float(), rtol=0, atol=0, equal_nan=True)
