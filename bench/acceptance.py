@@ -12,8 +12,8 @@ from rich.progress import track
 import mtp
 from mtp.cli.base_model import load_base
 from mtp.cli.options import add_base_options, add_head_options, add_prompt_options
-from mtp.target.runner import BaseRunner
 from mtp.evaluate.prompts import encoded_sample
+from mtp.target.runner import BaseRunner
 
 DRAFTS = 3
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from kernel_checks.examples import Shape, make_example
+from mtp_kernels.quantize import dequantize_rows
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Case:
     rows: int
     dtype: torch.dtype
     device: str
+    weights: torch.dtype  # ours; the activations and the peers' weights are in `dtype`
 
     def __str__(self):
         return f"{self.name}-{self.rows}"
@@ -32,15 +34,30 @@ class Case:
         outputs = shape.vocabulary + 3 * shape.intermediate + 4 * shape.hidden
         return outputs * (12 * shape.hidden + 40 * self.rows)
 
+    @property
+    def float_weights(self):
+        """The type of our gains, and of matrices that aren't quantised."""
+        return self.weights if self.weights.is_floating_point else self.dtype
+
     def example(self, stage):
-        return make_example(
+        example = make_example(
             stage,
             self.shape,
             self.rows,
             dtype=self.dtype,
             device=self.device,
+            int8=self.weights == torch.int8,
             capacity=self.context,
         )
+        return example.with_parameters_in(self.float_weights)
+
+    def widened(self, example):
+        """Return the same call for a peer: torch's products take only one dtype."""
+        given = example.arguments
+        if given.get("weight_scale") is not None:
+            weight = dequantize_rows(given["weight"], given["weight_scale"], self.dtype)
+            return example.with_arguments(weight=weight, weight_scale=None)
+        return example.with_parameters_in(self.dtype)
 
 
 def shape_for(hidden):

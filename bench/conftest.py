@@ -18,6 +18,7 @@ from bench.results import Results  # noqa: E402
 from bench.timing import Clock  # noqa: E402
 from kernel_checks.examples import DRAFT_STAGES, SHAPES, STAGES  # noqa: E402
 
+DTYPES = ("float32", "float16", "bfloat16")
 METHODS = ("ours", "eager", "compile", "fused-norm")
 ROWS = (1, 4, 16, 64, 512, *([8192] if DEVICE == "cuda" else []))
 SECONDS_PER_CASE = 0.05 if DEVICE == "cuda" else 0.5
@@ -28,7 +29,7 @@ WARM_UP_SECONDS = 0.05 if DEVICE == "cuda" else 3.0
 class Run:
     clock: Clock
     results: Results
-    deadline: float
+    deadline: float | None = None  # set at the first case, so that imports don't count
     kept: dict = field(default_factory=dict)
 
 
@@ -46,7 +47,8 @@ def pytest_addoption(parser):
     add("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     add("--hidden", type=positive, help="a hidden size, in place of --shapes")
     add("--rows", nargs="+", type=positive, default=ROWS)
-    add("--dtype", choices=["float32", "float16", "bfloat16"], help="default: fp32 CPU, bf16 GPU")
+    add("--dtype", choices=DTYPES, help="default: fp32 CPU, bf16 GPU")
+    add("--weights", choices=[*DTYPES, "int8"], help="the type of our weights; default: --dtype")
     add("--operations", nargs="+", choices=[*STAGES, "step"], default=[*DRAFT_STAGES, "step"])
     add("--methods", nargs="+", choices=METHODS, default=METHODS)
     add("--sweep", action="store_true", help="time other tiles, in place of the peers")
@@ -56,8 +58,13 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     dtype = config.option.dtype or ("bfloat16" if DEVICE == "cuda" else "float32")
-    results = Results(hardware.describe(DEVICE), dtype)
-    config.stash[RUN] = Run(Clock(DEVICE), results, time.monotonic() + config.option.budget)
+    weights = config.option.weights or dtype
+    can_mix = (DEVICE, dtype) == ("cpu", "float32") and not config.option.sweep
+    if weights not in (dtype, "int8") and not can_mix:
+        raise pytest.UsageError(
+            "--weights must be --dtype or int8: only the CPU kernels, in float32, read other types"
+        )
+    config.stash[RUN] = Run(Clock(DEVICE), Results(hardware.describe(DEVICE), dtype, weights))
 
 
 def pytest_generate_tests(metafunc):
@@ -65,10 +72,10 @@ def pytest_generate_tests(metafunc):
     shapes = {name: SHAPES[name] for name in option.shapes}
     if option.hidden:
         shapes = {f"hidden-{option.hidden}": shape_for(option.hidden)}
-    dtype = getattr(torch, run.results.dtype)
+    kind = getattr(torch, run.results.dtype), DEVICE, getattr(torch, run.results.weights)
     lean = ["ours-lean"] if "ours" in option.methods else []
     axes = {
-        "case": [Case(*shape, n, dtype, DEVICE) for shape in shapes.items() for n in option.rows],
+        "case": [Case(*shape, n, *kind) for shape in shapes.items() for n in option.rows],
         "stage": [name for name in option.operations if name != "step"],
         "method": option.methods,
         "step_method": [*lean, *option.methods],
@@ -86,8 +93,11 @@ def pytest_collection_modifyitems(config, items):
             not is_step or "step" in config.option.operations
         )
 
-    # Few rows first: they matter most, and a budget may cut the rest.
-    items[:] = sorted(filter(is_wanted, items), key=lambda item: item.callspec.params["case"].rows)
+    def urgency(item):
+        """A budget may cut the last: what isn't timed, and before that the most rows."""
+        return item.path.stem == "test_code", item.callspec.params["case"].rows
+
+    items[:] = sorted(filter(is_wanted, items), key=urgency)
     for item in items:
         item.add_marker(pytest.mark.benchmark(timer=config.stash[RUN].clock))
 
@@ -95,7 +105,9 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def _within_limits(request, case):
     run = request.config.stash[RUN]
-    if time.monotonic() > run.deadline:
+    if run.deadline is None:
+        run.deadline = time.monotonic() + request.config.option.budget
+    if time.monotonic() >= run.deadline:
         run.results.past_budget.append(request.node.name)
         pytest.skip("past the time budget")
     if case.peak_bytes > 0.8 * run.clock.memory():
@@ -143,9 +155,8 @@ def measure(request, results):
         if results.bandwidth is None:
             results.bandwidth, results.floor_seconds = clock.bandwidth(), clock.floor()
         prepared = clock.prepare(function)
-        # The CPU step settles on its matrix products during its first dozen calls.
         start, warm_ups = time.monotonic(), 0
-        while warm_ups < 16 and time.monotonic() - start < WARM_UP_SECONDS:
+        while warm_ups < 4 and time.monotonic() - start < WARM_UP_SECONDS:
             seconds, warm_ups = clock.measure(prepared), warm_ups + 1
         rounds = min(max(int(SECONDS_PER_CASE / seconds), 3), 40)
         benchmark.group = f"{case} {operation}"
@@ -156,9 +167,21 @@ def measure(request, results):
     return timed
 
 
+def _budget_went_unused(config):
+    is_limited = config.option.budget < float("inf") and not config.option.collectonly
+    return is_limited and not config.stash[RUN].results.timings
+
+
+def pytest_sessionfinish(session):
+    if session.exitstatus == pytest.ExitCode.OK and _budget_went_unused(session.config):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
     results = config.stash[RUN].results
     results.compare()
     results.save(config.option.out)
     terminalreporter.write(f"\n{results.text()}Saved in {config.option.out}\n")
+    if _budget_went_unused(config):
+        terminalreporter.write_line("FAILED: nothing was timed within --budget.", red=True)

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Run the GPU tests, the benchmarks, a tile sweep and training steps at a 7B shape, on random
-# weights, in under 10 minutes.
+# Run the whole round and training steps at a 7B shape, the GPU tests, the benchmarks and a tile
+# sweep, on random weights, in under 10 minutes.
 #
 #     bench/gpu.sh [--rehearse] [FOLDER]
 #
@@ -17,16 +17,18 @@ fi
 out=$(realpath -m "${1:-results/gpu}")
 cd "$(dirname "$0")/.."
 python=${PYTHON:-$([[ -x .venv/bin/python ]] && echo .venv/bin/python || echo python3)}
-export PYTHONPATH=$PWD:$PWD/kernels HF_HUB_OFFLINE=1
+export PYTHONPATH=$PWD:$PWD/kernels HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1
 
 if $rehearse; then
-    tests=(tests/decode/test_drafter.py -k static_buffers)
+    round=(--shape tiny --prompt-tokens 16 --max-new-tokens 32 --repeats 1 --no-compiled)
+    tests=(tests/engine/test_graphs.py -k capture_nothing)
     headline=(--hidden 32 --rows 1 --operations concat step)
     sweep=(--hidden 32 --rows 1 2 --operations qkv attention)
     rest=(--hidden 32 --rows 3 --methods ours eager fused-norm)
     training=(--shape tiny --steps 2)
 elif "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
-    tests=(tests/decode tests/kernels -k "gpu or triton")
+    round=(--shape mistral-7b)
+    tests=(tests/{kernels,draft,engine,target,generation} -k "gpu or triton")
     headline=(--shapes ernie-21b --rows 1 --operations step concat)
     sweep=(--shapes ernie-21b --rows 1 16)
     rest=(--shapes ernie-21b smollm2-135m ernie-300b)
@@ -56,14 +58,15 @@ step() {
 benchmark() {
     local name=$1 seconds=$2
     shift 2
-    $rehearse || set -- --budget $((seconds - 35)) "$@"
+    $rehearse || set -- --budget $((seconds - 30)) "$@"
     step "$name" "$seconds" "${pytest[@]}" bench --benchmark-quiet --out="$out/$name" "$@"
 }
 
-step tests 190 "${pytest[@]}" "${tests[@]}"
-benchmark headline 110 "${headline[@]}"
-step training 50 bench.training steps "${training[@]}"
-benchmark sweep 100 --sweep "${sweep[@]}"
-benchmark all 120 "${rest[@]}"
+step round 180 bench.round "${round[@]}"
+step tests 150 "${pytest[@]}" "${tests[@]}"
+benchmark headline 75 "${headline[@]}"
+step training 45 bench.training steps "${training[@]}"
+benchmark sweep 55 --sweep "${sweep[@]}"
+benchmark all 60 "${rest[@]}"
 echo "Results are in $out"
 exit $failed

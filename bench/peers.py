@@ -59,6 +59,17 @@ def norm_argmax(a, norm):
     return normed, token, probability
 
 
+def norm_topk(a, norm):
+    normed = norm(a.x, a.gain, a.eps)
+    scores = F.linear(normed, a.weight).float()
+    if a.temperature != 1:
+        scores = scores / a.temperature
+    if a.noise is not None:
+        scores = scores + a.noise
+    probabilities, tokens = scores.softmax(-1).topk(a.k)
+    return normed, tokens, probabilities
+
+
 def norm_linear(a, norm):
     normed = norm(a.x, a.gain, a.eps)
     return normed, F.linear(normed, a.weight)

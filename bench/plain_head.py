@@ -7,6 +7,8 @@ from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM
 from transformers.models.llama import modeling_llama as llama
 
+from mtp.draft.tree import GUESSES
+
 
 def llama_config(config, layers=1):
     return LlamaConfig(
@@ -83,5 +85,5 @@ class PlainHead(nn.Module):
         return nn.functional.linear(self.final_norm(x), self.output).float()
 
     def forward(self, tokens, hidden, positions):
-        probability, token = self.logits(tokens, hidden, positions).softmax(-1).max(-1)
-        return token, probability
+        probabilities, drafts = self.logits(tokens, hidden, positions).softmax(-1).topk(GUESSES)
+        return drafts, probabilities

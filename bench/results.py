@@ -15,6 +15,7 @@ PEERS = ("eager", "compile", "fused-norm", "table")
 class Results:
     hardware: str
     dtype: str
+    weights: str  # ours; the peers' are in `dtype`
     bandwidth: float | None = None  # bytes per second, measured in this run
     floor_seconds: float | None = None  # of a one-element operation, timed in the same way
     past_budget: list[str] = field(default_factory=list)
@@ -38,7 +39,8 @@ class Results:
             if self.timings:
                 rate = f"{self.bandwidth / 1e9:.1f} GB/s measured"
                 rate += f"; every time includes a floor of {self.floor_seconds * 1e6:.1f} us"
-                console.print(f"{self.hardware}; {self.dtype}; {rate}", soft_wrap=True)
+                types = f"{self.dtype}, our weights in {self.weights}"
+                console.print(f"{self.hardware}; {types}; {rate}", soft_wrap=True)
                 console.print(_table(sorted(self.timings, key=_case), _TIMING_COLUMNS))
             if self.past_budget:
                 console.print(f"{len(self.past_budget)} cases were past the budget: see the JSON.")
@@ -59,7 +61,7 @@ class Results:
 
         panels = defaultdict(lambda: defaultdict(dict))
         for row in self.timings:
-            if row["over_best_peer"] and row["method"] != "base-pass":
+            if row["over_best_peer"]:
                 bars = panels[row["shape"], row["rows"]][row["method"]]
                 bars[row["operation"]] = row["over_best_peer"]
         methods = list(dict.fromkeys(row["method"] for row in self.timings))

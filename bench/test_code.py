@@ -35,7 +35,7 @@ def count_bytes(case, stage):
 def test_code(case, stages, results, gpu_dtype):
     if case.device != "cpu" or case.rows not in (1, 16):
         pytest.skip("reported without a GPU, for one row and for 16")
-    case = replace(case, dtype=gpu_dtype)
+    case = replace(case, dtype=gpu_dtype, weights=gpu_dtype)
     compiled = compile_report.compile_in_subprocess(
         [compile_report.Case(TARGET, stage, case.shape, case.rows, gpu_dtype) for stage in stages]
     )

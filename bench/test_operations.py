@@ -10,12 +10,15 @@ from kernel_checks.accuracy import ALLOWED_RATIO, assert_accurate
 
 
 @pytest.fixture
-def example(case, stage, latest):
-    return latest((case, stage), lambda: case.example(stage))
+def example(case, stage, method, latest):
+    ours = latest((case, stage), lambda: case.example(stage))
+    return ours if method == "ours" else case.widened(ours)
 
 
 def test_operation(case, stage, method, example, measure):
-    run = partial(example.run, "auto") if method == "ours" else operation_peer(method, example)
+    # Named, since "auto" would time torch in silence if the kernels couldn't run.
+    backend = "cpu" if case.device == "cpu" else "triton"
+    run = partial(example.run, backend) if method == "ours" else operation_peer(method, example)
     if run is None:
         pytest.skip("the operation has no norm to fuse")
     result = run()

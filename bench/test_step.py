@@ -1,15 +1,18 @@
-"""The whole draft step, from token to draft, beside its peers."""
+"""The whole draft step, from token to drafts, and a base's pass, beside their peers."""
 
+import copy
 from functools import partial
 
 import pytest
 import torch
 
 import mtp
+from bench.base_passes import FusedPasses, plain_pass, weights_read
 from bench.peers import compiled
 from bench.plain_head import LastSlot, PlainHead, random_base
-from mtp.decode.chain import Chain, prepared_step
-from mtp.head.cache import HeadCache
+from mtp.draft.levels import Entries, Levels, Picking
+from mtp.draft.step import FusedStep, path_of
+from mtp.draft.tree import GUESSES
 from mtp.train.run import DRAFT_VOCAB_SIZE
 
 SMOLLM2_LAYERS = 30
@@ -33,61 +36,78 @@ def random_head(case):
 
 @pytest.fixture
 def head(case, latest):
-    head = latest((case.shape, "head"), lambda: random_head(case))
-    head.set_draft_vocab(None)
-    head.set_draft_int8(False)
-    return head
+    return latest((case.shape, "head"), lambda: random_head(case))
+
+
+def our_head(head, case, is_lean):
+    matrix = head.output.to(case.float_weights)
+    ours = mtp.Head(head.config, matrix, matrix)
+    ours.load_state_dict(head.state_dict())
+    ours.set_draft_int8(is_lean or case.weights == torch.int8)
+    if is_lean:
+        ours.set_draft_vocab(range(min(DRAFT_VOCAB_SIZE, len(matrix))))
+    return ours
+
+
+def bytes_read(weights):
+    (layer,) = weights.layers
+    tensors = [layer.embed_gain, layer.hidden_gain, weights.final_gain, *layer.block.tensors()]
+    for projection in (layer.projection, weights.output):
+        tensors += [*projection.weights, projection.scale]
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
 def test_step(case, step_method, head, measure):
-    cache = HeadCache(head.config, case.rows, head.output)
-    cache.reserve(case.context)
-    cache.values.normal_()  # Keys stay zero, as the methods order their channels differently.
-    tokens = torch.randint(case.shape.vocabulary, (case.rows, 1), device=case.device)
-    hidden = torch.randn(case.rows, 1, case.shape.hidden).to(head.output)
-    entries = tokens, hidden, torch.full_like(tokens, case.context - 1)
-    filled = LastSlot(*(t[0, :, :, : case.context].clone() for t in (cache.keys, cache.values)))
-    plain = PlainHead(head, filled, fused_norms=step_method == "fused-norm")
-    logits = plain.logits(*entries)
+    shape = case.shape
+    values = torch.randn(case.rows, shape.kv_heads, case.context, shape.head_dim).to(head.output)
+    keys = torch.zeros_like(values)  # The methods order a key's channels differently.
+    tokens = torch.randint(shape.vocabulary, (case.rows, 1), device=case.device)
+    hidden = torch.randn(case.rows, 1, shape.hidden).to(head.output)
+    entries = Entries(tokens, hidden, torch.full_like(tokens, case.context - 1))
+    plain = PlainHead(head, LastSlot(keys, values), fused_norms=step_method == "fused-norm")
+    logits, weights = plain.logits(*entries), head.draft_weights()
+    is_exact = case.dtype == torch.float32
 
-    weights = sum(p.numel() for p in head.parameters()) + head.output.numel()
-    weight_bytes = weights * case.dtype.itemsize
-    if step_method == "ours-lean":
-        kept = min(DRAFT_VOCAB_SIZE, case.shape.vocabulary)
-        head.set_draft_vocab(range(kept))
-        head.set_draft_int8(True)
-        logits = logits[..., :kept]
-        weight_bytes = weights - head.output[kept:].numel()
     if step_method.startswith("ours"):
-        step = prepared_step(head)
+        ours = our_head(head, case, step_method == "ours-lean")
+        weights = ours.draft_weights()
+        step = FusedStep(weights, path_of(ours), case.rows)
+        step.reserve(case.context)
+        for buffer, filled in zip(step.cache.layers[0], (keys, values), strict=True):
+            buffer[:, :, : case.context] = filled
+        values, output = step.cache.layers[0][1][:, :, : case.context], weights.output.weights[0]
+        logits, is_exact = logits[..., : len(output)], output.dtype == torch.float32
 
         def run():
-            return next(iter(Chain(head, step, cache, entries, 1)))
+            return Levels(step, entries, Picking(GUESSES)).picks[1:]
     else:
         run = partial(compiled(plain) if step_method == "compile" else plain, *entries)
 
-    token, probability = run()
-    exact = case.dtype == torch.float32 and step_method != "ours-lean"
-    best = logits.log_softmax(-1).amax(-1)
-    chosen = logits.log_softmax(-1).gather(-1, token[..., None])[..., 0]
-    for log_probability in (chosen, probability.log()):
-        torch.testing.assert_close(log_probability, best, atol=1e-3 if exact else 0.4, rtol=0)
-    measure(run, case, "step", step_method, weight_bytes + 2 * filled.keys.nbytes)
+    drafts, probabilities = run()
+    best = logits.log_softmax(-1).topk(GUESSES).values
+    for log_probabilities in (logits.log_softmax(-1).gather(-1, drafts), probabilities.log()):
+        torch.testing.assert_close(log_probabilities, best, atol=1e-3 if is_exact else 0.4, rtol=0)
+    measure(run, case, "step", step_method, bytes_read(weights) + 2 * values.nbytes)
 
 
-def test_base_pass(case, head, measure):
-    """For scale: one pass of SmolLM2-135M's shape in transformers."""
+def test_base_pass(case, method, head, measure):
+    """For scale: one pass of SmolLM2-135M's shape, on the fused target and in transformers."""
     if (case.name, case.rows, case.device) != ("smollm2-135m", 1, "cpu"):
         pytest.skip("a base is timed only where the whole of one fits the benchmark")
-    base = random_base(head.config, SMOLLM2_LAYERS, head.output)
-    tokens = torch.zeros(1, case.context, dtype=torch.long)
-    output = base(tokens[:, 1:], use_cache=True, logits_to_keep=1)
-    name = "cache" if "cache" in output else "past_key_values"
-
-    def run():
-        logits = base(tokens[:, :1], **{name: output[name]}).logits
-        output[name].crop(-1)
-        return logits
-
-    torch.testing.assert_close(run(), base(tokens, logits_to_keep=1).logits, atol=0.05, rtol=0.05)
-    measure(run, case, "step", "base-pass", sum(p.nbytes for p in base.parameters()))
+    if method not in ("ours", "eager"):
+        pytest.skip("`mtp eval` times a compiled base")
+    with torch.inference_mode(False):
+        base = random_base(head.config, SMOLLM2_LAYERS, head.output)
+        ours = copy.deepcopy(base)
+        for weight in ours.parameters():  # `to` would round RoPE's frequencies too.
+            weight.data = weight.data.to(case.float_weights)
+    prompt = torch.randint(case.shape.vocabulary, (1, case.context - 1))
+    plain = plain_pass(base, prompt, 0)
+    with FusedPasses(ours, prompt, 1).after_prompt() as verify:
+        fused = partial(verify, [0])
+        expected = plain().float()
+        assert (fused() - expected).norm() < 0.1 * expected.norm()
+        run, model = (fused, ours) if method == "ours" else (plain, base)
+        cached = 2 * SMOLLM2_LAYERS * case.shape.kv_heads * case.context * case.shape.head_dim
+        size = sum(weight.nbytes for weight in weights_read(model))
+        measure(run, case, "base-pass", method, size + cached * run().itemsize)

@@ -29,7 +29,7 @@ def table_tiles(example, rows):
     weight = given["weight"]
     if example.stage == "concat":
         weight = weight[:, : len(weight)]
-    return choose_tiles(rows, weight, weight.dtype)
+    return choose_tiles(rows, weight, given.get("x", given.get("hidden")).dtype)
 
 
 def is_legal(tiles):

@@ -10,6 +10,15 @@ from mtp.block.graphs import capture_cuda_graph
 MIB = 1 << 20
 
 
+def timed(function, device):
+    """Return the seconds of one call as it is, with warm caches, and its result."""
+    started = time.perf_counter()
+    result = function()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter() - started, result
+
+
 class Clock:
     """A timer for pytest-benchmark that advances only during the calls that it measures."""
 

@@ -12,7 +12,6 @@ import multiprocessing
 import random
 import statistics
 import tempfile
-import time
 from itertools import islice
 from pathlib import Path
 
@@ -22,6 +21,7 @@ from transformers import Qwen2Config
 
 from bench import hardware
 from bench.loading import resident
+from bench.timing import timed
 from mtp.cli.base_model import load_base
 from mtp.cli.options import add_base_options, at_least
 from mtp.head.module import Head
@@ -51,14 +51,6 @@ SHAPES = {
     "tiny": tiny.SHAPE,
 }
 MAX_GROWTH = 1.1
-
-
-def timed(function, device):
-    started = time.perf_counter()
-    result = function()
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter() - started, result
 
 
 def time_steps(head, batches, steps):

@@ -1,0 +1,62 @@
+"""Single passes of a base that can be repeated: on the fused target, and in transformers."""
+
+from contextlib import contextmanager
+
+import torch
+
+from mtp.generation.prepared import CACHE_NAMES
+from mtp.target.interface import Tree
+from mtp.target.prompts import PromptBatch
+from mtp.target.selection import Targets
+
+
+class FusedPasses:
+    def __init__(self, base, prompt, widest):
+        """`prompt` is [1, seq], and a pass after it has at most `widest` rows."""
+        self._base, self._widest, self._targets = base, widest, Targets()
+        mask = torch.ones(prompt.shape, dtype=torch.bool)
+        self._prompt = PromptBatch(prompt, mask.cumsum(1) - 1, mask)
+
+    @contextmanager
+    def _target(self):
+        with self._targets.open(self._base, self._prompt, self._widest, False) as (target, reason):
+            if target.name != "fused":
+                raise ValueError(f"the fused target doesn't apply, as {reason}")
+            yield target
+
+    def read_prompt(self):
+        """Do all that a call does for its prompt, the checks of the base included."""
+        with self._target() as target:
+            return target.read_prompt()[0].logits
+
+    @contextmanager
+    def after_prompt(self):
+        """Yield a function from tokens to their logits. It keeps none of them in the cache."""
+        with self._target() as target:
+            target.read_prompt()
+
+            def verify(tokens):
+                return target.verify([Tree(tokens, list(range(-1, len(tokens) - 1)))])[0].logits
+
+            yield verify
+
+
+def plain_pass(base, prompt, token):
+    """Return a function that gives transformers' logits for `token` after `prompt` [1, seq]."""
+    output = base(prompt, use_cache=True, logits_to_keep=1)
+    name = next(name for name in CACHE_NAMES if name in output)
+    cache, ids = output[name], prompt.new_tensor([[token]])
+
+    def run():
+        logits = base(ids, **{name: cache}).logits[0]
+        cache.crop(-1)
+        return logits
+
+    return run
+
+
+def weights_read(base):
+    """List the tensors that a pass reads whole. It looks up only a row of untied embeddings."""
+    table = base.get_input_embeddings().weight
+    is_tied = table is base.get_output_embeddings().weight
+    return [weight.detach() for weight in base.parameters() if is_tied or weight is not table]

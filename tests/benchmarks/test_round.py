@@ -1,0 +1,48 @@
+import sys
+
+import pytest
+import torch
+
+from bench import round as benchmark
+from bench.planted import planted_base, planted_head
+from tests import bases
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+TINY = ["--shape", "tiny", "--device", "cpu", "--repeats", "1", "--no-compiled"]
+TINY += ["--prompt-tokens", "8", "--max-new-tokens", "12"]
+START, LENGTH = 8, 108
+
+
+@pytest.mark.parametrize("acceptance", [0.0, 0.7, 1.0])
+def test_the_head_is_right_as_often_as_planted(acceptance):
+    base = planted_base("tiny", LENGTH, torch.bfloat16, "cpu")
+    head = planted_head(base, START, LENGTH, acceptance)
+    prompt, options = torch.arange(START)[None], {"max_new_tokens": LENGTH - START}
+    out = bases.generate(bases.graphed_engine(), base, head, prompt, 3, False, **options)
+    assert out.sequences.tolist() == [list(range(LENGTH))]
+    assert sum(out.stats.accepted) / sum(out.stats.drafted) == pytest.approx(acceptance, abs=0.06)
+    assert out.stats.drafted_by_source["head"] == sum(out.stats.drafted)
+
+
+def test_every_method_gets_a_line(capsys):
+    benchmark.main(TINY)
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[-3:]]
+    assert [(row[0], row[-1]) for row in rows] == [
+        ("| Ours", "fused |"),
+        ("| Eager transformers", "- |"),
+        ("| Ours without drafts", "fused |"),
+    ]
+    assert [row[3] for row in rows[1:]] == ["1.00", "1.00"]
+
+
+def test_the_general_target_is_a_failure():
+    with (
+        torch.nn.modules.module.register_module_forward_hook(lambda *_: None),
+        pytest.raises(SystemExit, match="the fused target didn't run"),
+    ):
+        benchmark.main(TINY)
+
+
+def test_a_text_must_fit_the_vocabulary():
+    with pytest.raises(SystemExit, match="room for 512 tokens"):
+        benchmark.main([*TINY, "--prompt-tokens", "600"])
