@@ -10,6 +10,7 @@ from itertools import product
 from typing import NamedTuple
 
 from mtp.draft.lookup import LENGTHS, Match
+from mtp.draft.recycling import Hint
 
 Guesses = Sequence[tuple[int, float]]  # the head's best tokens and their probabilities
 Name = tuple[str, object]  # of a weight
@@ -20,12 +21,20 @@ _SOURCES = {_ALONE: "lookup", _AGAINST: "lookup", _AGREED: "both"}
 _FEATURES = (*LENGTHS, "share", "occurrences", "rank", "shorter", "rest")
 # Where learning starts: a fit to the shipped head, on model-written prompts and on documentation.
 _LOOKUP_PRIORS = {
-    _ALONE: (-1.0, 0.0, 0.9, 1.7, 1.9, 3.3, 1.3, 0.8, -0.4, -0.1, 0.0),
-    _AGAINST: (-1.4, 0.0, 1.2, 2.0, 2.3, 3.6, 1.3, 0.8, -0.8, 0.3, -0.9),
-    _AGREED: (1.2, 1.7, 2.6, 3.6, 3.8, 5.5, 0.3, 0.1, 0.1, -0.3, 1.5),
+    _ALONE: (-1.6, -0.9, 0.3, 0.9, 1.1, 3.2, 0.8, 0.4, 0.2, -0.6, 0.0),
+    _AGAINST: (-1.5, -0.3, 0.8, 1.8, 2.0, 3.7, 0.9, 0.3, -0.3, -0.3, -0.9),
+    _AGREED: (0.9, 1.2, 2.3, 3.4, 3.7, 5.2, 0.0, -0.1, 0.2, -0.5, 1.5),
 }
 # At a root, and deeper: a constant, the first guess's log odds, being first, and the gap to that.
 _HEAD_PRIORS = {"head": (0.3, 0.0), "odds": (0.9, 0.8), "first": (0.0, 0.0), "gap": (0.9, 0.8)}
+# A token that only a hint offers, without and with the head; then each kind for it, and for others.
+_HINT_PRIORS = {
+    "hint": (-2.7, -2.6),
+    "hint's rest": (0.0, -0.8),
+    "token": (1.7, 1.3),
+    "pair": (1.6, 0.8),
+    "substitute": (0.7, 1.9),
+}
 _FLOORS = {"first": 0.0, "gap": 0.05}  # So the head's own order always holds.
 _RATE = 0.01
 _RATE_WHEN_BIASED = 0.5  # A head that is unlike the priors' must be learned within an answer.
@@ -46,14 +55,19 @@ class Calibration:
 
     def __init__(self) -> None:
         self._weights: dict[Name, float] = {}
-        for priors, features in ((_LOOKUP_PRIORS, _FEATURES), (_HEAD_PRIORS, (False, True))):
+        for priors, features in (
+            (_LOOKUP_PRIORS, _FEATURES),
+            (_HEAD_PRIORS | _HINT_PRIORS, (False, True)),
+        ):
             for case, values in priors.items():
                 self._weights |= {(case, f): v for f, v in zip(features, values, strict=True)}
         self.typical_chance = 0.5  # of the head's first guess, lately
         self._guesses = 6.0
         self._bias = 0.0  # by how much that guess has lately been better than its chance
 
-    def weigh(self, guesses: Guesses, matches: Sequence[Match], depth: int) -> list[Candidate]:
+    def weigh(
+        self, guesses: Guesses, matches: Sequence[Match], hints: Sequence[Hint], depth: int
+    ) -> list[Candidate]:
         """Return the candidates, likeliest first."""
         evidence: dict[int, list[tuple[Name, float]]] = {}
         sources = {}
@@ -76,6 +90,15 @@ class Calibration:
                     ((case, "rest"), rest / 4),
                 )
             )
+        listed = set(evidence)
+        for token, kind, share in hints:
+            if token not in evidence:
+                evidence[token] = [
+                    (("hint", bool(guesses)), 1.0),
+                    (("hint's rest", True), rest / 4),
+                ]
+                sources[token] = "lookup"
+            evidence[token].append(((kind, token in listed), math.sqrt(share)))
         weights = self._weights
         odds_of = [
             math.exp(min(sum([weights[name] * factor for name, factor in terms]), 50))

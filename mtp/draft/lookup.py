@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from mtp.draft.recycling import Hint, Recycler
+
 LENGTHS = (1, 2, 3, 5, 8, 12)  # of the endings that are indexed
-_RECALLED = 6  # occurrences of each
+_RECALLED = 8  # occurrences of each
 _MAX_MATCHES = 6
 
 
@@ -20,13 +22,14 @@ class Lookup:
 
     def __init__(self) -> None:
         self._tail: tuple[int, ...] = ()
+        self._length, self._recycler = 0, Recycler()
         # Newest first. Keyed by hash to save memory: a collision can only cost one draft.
         self._followers: dict[int, tuple[int, ...]] = {}
 
     def extend(self, tokens: Iterable[int]) -> None:
         followers, tail = self._followers, self._tail
         for token in tokens:
-            own = (token,)
+            own, self._length = (token,), self._length + 1
             for length in LENGTHS:
                 if length <= len(tail):
                     key = hash(tail[-length:])
@@ -49,3 +52,14 @@ class Lookup:
                     count = len(tokens)
                     matches[token] = Match(token, length, tokens.count(token) / count, count)
         return list(matches.values())
+
+    def recycle(self, answers: Sequence[tuple[Sequence[int], int]]) -> None:
+        """Take the base's best token after each of some drafts, which come likeliest first."""
+        self._recycler.record((*self._end(drafts), token) for drafts, token in reversed(answers))
+
+    def hints(self, drafts: Sequence[int]) -> list[Hint]:
+        """List what the base has answered to endings like that of the text and `drafts`."""
+        return self._recycler.predict(*self._end(drafts))
+
+    def _end(self, drafts: Sequence[int]) -> tuple[int, tuple[int, ...]]:
+        return self._length + len(drafts), (*self._tail[-2:], *drafts[-2:])

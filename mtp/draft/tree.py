@@ -117,8 +117,9 @@ class TreeBuilder:
         if row.filler is not None:
             return [Node(node.row, (*branch, row.filler), node.gain, node)]
         guesses = self._guesser.known.get((node.row, branch), ()) if self._guesser else ()
-        matches = row.lookup.predict((*row.ahead, *branch)) if row.lookup else ()
-        node.candidates = self._calibration.weigh(guesses, matches, len(branch))
+        drafts, lookup = (*row.ahead, *branch), row.lookup
+        recalled = (lookup.predict(drafts), lookup.hints(drafts)) if lookup else ([], [])
+        node.candidates = self._calibration.weigh(guesses, *recalled, len(branch))
         return [
             Node(node.row, (*branch, token), node.gain * chance, node, source)
             for chance, token, source, _ in node.candidates[: None if self._shape.branches else 1]

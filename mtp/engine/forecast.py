@@ -80,8 +80,8 @@ class Forecaster:
             if row.pending and row.pending[0].token is not None and row.filler is None:
                 self.accuracy += (1 - _MEMORY) * ((row.pending[0].token == token) - self.accuracy)
 
-    def settle_rows(self, at_once: bool) -> None:
-        """Follow each row's tree as far as its forecasts lead.
+    def settle_rows(self, at_once: bool) -> dict[tuple[int, Node], int]:
+        """Follow each row's tree as far as its forecasts lead, and return those, by row and node.
 
         `at_once` forecasts every node first, so that the host waits for the device only once.
         """
@@ -99,6 +99,7 @@ class Forecaster:
             for number, row in waiting:
                 token = known[number, row.pending[-1].node] if row.filler is None else row.filler
                 row.assume(len(row.pending) - 1, token)
+        return known
 
     def _forecast(self, asked: dict[int, list[Node]]) -> dict[tuple[int, Node], int]:
         """Take each row's last pending node, or the whole tree of which that is one."""

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from itertools import islice
 
 import torch
 from transformers import LogitsProcessor
@@ -16,6 +17,7 @@ from mtp.engine.experience import Experience
 from mtp.engine.forecast import Forecaster
 from mtp.engine.request import Request
 from mtp.engine.row import Row
+from mtp.engine.sequences import best_tokens
 from mtp.engine.stats import count_draft, timing
 from mtp.target.interface import Target, Tree
 
@@ -134,11 +136,15 @@ class Rounds:
         self._await_pass()
 
     def _await_pass(self) -> None:
-        """Wait for the device once, so that a pass can be timed; if possible, for its tokens."""
+        """Wait for the device once, for the best token at every node. That also times the pass."""
+        rows = self._rows
         if self._sequences.is_foreseeable:
-            self._forecaster.settle_rows(self._is_accelerated)
-        elif self._device.type != "cpu":
-            torch.accelerator.synchronize(self._device)
+            known = self._forecaster.settle_rows(at_once=True)
+            answers = iter([known[n, node] for n, row in enumerate(rows) for node in row.tree])
+        else:
+            answers = iter(best_tokens(torch.cat([row.reading.logits for row in rows])).tolist())
+        for row in rows:
+            row.recycle(list(islice(answers, len(row.tree))))
 
     def _accept(self) -> list[list[int]]:
         """Choose tokens for as long as every row has logits for them."""

@@ -50,13 +50,19 @@ class Row:
     def add_prompt(self, reading: Reading) -> None:
         # The head pairs a state with the next token, which a prompt of embeddings lacks.
         self.states = list(reading.states[-len(self._tokens) - 1 :].unbind())
-        self.pending = [Pending(reading.logits[0], Node(0, (), 1.0))]
+        self.pending, self.reading = [Pending(reading.logits[0], Node(0, (), 1.0))], reading
 
     def add_pass(self, tree: list[Node], reading: Reading) -> None:
         """Take the result of a pass over the row's last token and its drafts."""
-        self.tree, self.reading = tree, reading
+        self.tree, self.reading, self._assumed = tree, reading, self.ahead
         if tree:
             self._follow(tree[0])
+
+    def recycle(self, answers: list[int]) -> None:
+        """Take the base's best token at each node of the pass, before any is confirmed."""
+        if self.lookup is not None and self.tree:
+            drafts = [(*self._assumed, *node.branch) for node in self.tree]
+            self.lookup.recycle(list(zip(drafts, answers, strict=True)))
 
     def assume(self, index: int, token: int) -> None:
         """Set a pending entry's token, and go on to the draft that holds it, if there is one."""

@@ -47,6 +47,8 @@ class FusedMTP(nn.Module):
 
         extra = vllm_config.additional_config
         backend: Any = extra.get(BACKEND_KEY, "auto") if isinstance(extra, dict) else "auto"
+        if backend == "auto" and torch.empty(0).is_cpu:
+            backend = "torch"  # vLLM compiles the head, and can't trace our CPU kernels.
         # The prefix names the layer's cache, so it comes after the target's last.
         index = vllm_config.model_config.get_total_num_hidden_layers()
         self.model = PagedHeadLayer(

@@ -4,18 +4,26 @@ import pytest
 
 from mtp.draft.calibration import Calibration
 from mtp.draft.lookup import Match
+from mtp.draft.recycling import Hint
 
 GUESSES = [(1, 0.5), (2, 0.2)]
 
 
 def chances(calibration, guesses, matches):
-    return {c.token: c.chance for c in calibration.weigh(guesses, matches, 0)}
+    return {c.token: c.chance for c in calibration.weigh(guesses, matches, [], 0)}
 
 
 def test_sources_and_agreement():
     calibration = Calibration()
-    candidates = calibration.weigh(GUESSES, [Match(2, 5, 1.0, 1), Match(3, 1, 0.5, 2)], 0)
-    assert {c.token: c.source for c in candidates} == {1: "head", 2: "both", 3: "lookup"}
+    candidates = calibration.weigh(
+        GUESSES, [Match(2, 5, 1.0, 1), Match(3, 1, 0.5, 2)], [Hint(4, "pair")], 0
+    )
+    assert {c.token: c.source for c in candidates} == {
+        1: "head",
+        2: "both",
+        3: "lookup",
+        4: "lookup",
+    }
     assert sum(c.chance for c in candidates) < 1
     assert candidates[0].token == 2
     assert next(iter(chances(calibration, GUESSES, []))) == 1
@@ -26,7 +34,7 @@ def test_chances_come_to_match_what_happens(truth):
     rng, calibration, matches = random.Random(0), Calibration(), [Match(3, 3, 1.0, 1)]
     for _ in range(1500):
         (token,) = rng.choices([1, 2, 3, 9], [*truth, 1 - sum(truth)])
-        calibration.learn(calibration.weigh(GUESSES, matches, 0), token)
+        calibration.learn(calibration.weigh(GUESSES, matches, [], 0), token)
     learned = chances(calibration, GUESSES, matches)
     assert [learned[token] for token in (1, 2, 3)] == pytest.approx(truth, abs=0.1)
     assert calibration.typical_chance == pytest.approx(truth[0], abs=0.2)

@@ -1,4 +1,5 @@
 from mtp.draft.lookup import Lookup, Match
+from mtp.draft.recycling import Hint
 
 
 def indexed(*tokens):
@@ -16,3 +17,12 @@ def test_drafts_continue_the_text():
     lookup = indexed(1, 2, 3, 4, 7, 1)
     assert lookup.predict([2, 3]) == [Match(4, 3, 1.0, 1)]
     assert lookup.predict([8]) == []
+
+
+def test_answers_to_rejected_drafts_come_back_as_hints():
+    lookup = indexed(1, 2)
+    lookup.recycle([((), 9), ((3,), 6), ((4,), 6), ((5,), 7), ((3, 6), 8)])
+    lookup.extend([9])  # The base wrote none of the drafts.
+    assert lookup.hints([]) == [Hint(6, "substitute", 2 / 3), Hint(7, "substitute", 1 / 3)]
+    assert lookup.hints([6]) == [Hint(8, "token")]
+    assert lookup.hints([3, 6]) == [Hint(8, "token"), Hint(8, "pair")]
