@@ -16,6 +16,7 @@ _MAX_DEPTH = 15  # unless a chain's length is given
 _LEVEL_WIDTH = 6
 _BEAM_DEPTHS = (1, 2, 4, 6)  # On a GPU, each is a graph to capture.
 _LEAD_THAT_HALVES_WEIGHT = 3
+_GOOD_CHANCE, _LEAST_GAIN = 0.8, 0.05
 # What a step of the head adds below a node, in units of its first guess's typical chance: that
 # guess, the second, and what can follow from the first.
 _HOPES = (1.3, 0.4, 0.6)
@@ -38,8 +39,6 @@ class Node:
 class Shape(NamedTuple):
     size: int | None  # drafts in each row; None for whatever pays
     branches: bool
-    # Whether the budget counts the drafts of all rows together, and not those of the widest.
-    pooled: bool
 
 
 class TreeBuilder:
@@ -70,12 +69,13 @@ class TreeBuilder:
             for number, row in enumerate(self._rows)
             if depths[number] >= 0
         }
-        scale = usable / sum(weights.values())
+        budget.start_round(len(weights))
+        scale = usable * len(weights) / sum(weights.values())
         roots = [Node(number, (), scale * weight) for number, weight in weights.items()]
         if self._guesser is not None:
             self._guesser.forget()
         drafts: list[Node] = []
-        frontier = roots
+        frontier = roots if self._could_pay(roots) else []
         while frontier := [node for node in frontier if len(node.branch) < self._depths[node.row]]:
             born = self._grow(frontier, drafts)
             drafts = sorted(drafts + born, key=lambda node: -node.gain)
@@ -90,10 +90,17 @@ class TreeBuilder:
                 node.parent.children[node.branch[-1]] = node
         return trees
 
+    def _could_pay(self, roots: list[Node]) -> bool:
+        """In a large batch a draft costs nearly what a token does, and then looking is a loss."""
+        if self._shape.size is not None or len(roots) == 1:
+            return True
+        hoped = [Node(root.row, (), _GOOD_CHANCE * root.gain) for root in roots]
+        return self._worth(hoped) - self._worth([]) > _LEAST_GAIN * len(roots)
+
     def _choose(self, drafts: list[Node]) -> tuple[list[Node], float]:
         """Take the best of `drafts`, which are in order of gain, and give their worth."""
         size = self._shape.size
-        if size is None and (self._shape.pooled or len(self._rows) == 1):
+        if size is None and (self._budget.pools_rows or len(self._rows) == 1):
             size, worth = self._budget.best([node.gain for node in drafts])
             return drafts[:size], worth
         by_row: dict[int, list[Node]] = {}
@@ -174,7 +181,7 @@ class TreeBuilder:
 
     def _beam_depth(self, roots: list[Node]) -> int:
         """Choose how many steps to run, where that must be settled before the first."""
-        size, branches, _ = self._shape
+        size, branches = self._shape
         if size is not None:
             return (
                 min(size, _BEAM_DEPTHS[-1])

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from mtp.block.graphs import Capture, capture_for
 from mtp.draft.budget import Budget
 from mtp.draft.calibration import Calibration
+from mtp.draft.costs import PassCosts
 from mtp.draft.guesser import Guesser
 from mtp.draft.step import FusedStep
 from mtp.head.module import Head
@@ -14,7 +15,6 @@ from mtp_kernels.backend import Path
 
 _CPU_SIZES = range(16)
 _GPU_SIZES = (0, 1, 3, 7, 15, 31, 63)  # With the root, the widths that have graphs.
-_POOLED_SIZES = (0, 1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 12)
 # What a draft adds to a pass over one row, until it has been measured.
 _CPU_COST_PER_DRAFT, _GPU_COST_PER_DRAFT = 0.08, 0.01
 
@@ -22,23 +22,20 @@ _CPU_COST_PER_DRAFT, _GPU_COST_PER_DRAFT = 0.08, 0.01
 class Experience:
     def __init__(self) -> None:
         self.greedy, self.sampled = Calibration(), Calibration()
+        self._costs: dict[Hashable, PassCosts] = {}
         self._budgets: dict[Hashable, Budget] = {}
         self._idle: dict[Hashable, Guesser] = {}  # at most one
 
     def budget(self, target: Target, is_cpu: bool, rows: int) -> Budget:
         """Return the budget for passes over about this many rows."""
         rows = 1 << (rows - 1).bit_length()
-        key = target.name, is_cpu, rows
+        key, pools_rows = (target.name, is_cpu, rows), target.skips_padding
         if key not in self._budgets:
-            per_draft = _CPU_COST_PER_DRAFT if is_cpu else _GPU_COST_PER_DRAFT
-            if target.skips_padding and rows > 1:
-                sizes = sorted({round(rows * each) for each in _POOLED_SIZES})
-                budget = Budget(sizes, 1 / (1 / per_draft + rows / 2))
-            else:
-                budget = Budget(
-                    _CPU_SIZES if is_cpu else _GPU_SIZES, min(per_draft * rows**0.5, 0.9)
-                )
-            self._budgets[key] = budget
+            width = 1 if pools_rows else rows  # Then all batches measure the same costs.
+            per_draft = (_CPU_COST_PER_DRAFT if is_cpu else _GPU_COST_PER_DRAFT) * width**0.5
+            costs = PassCosts(_CPU_SIZES if is_cpu else _GPU_SIZES, min(per_draft, 0.9))
+            costs = self._costs.setdefault((target.name, is_cpu, width), costs)
+            self._budgets[key] = Budget(costs, pools_rows, rows)
         return self._budgets[key]
 
     @contextmanager

@@ -1,6 +1,7 @@
 """Forecasts of the tokens that `Sequences` will choose. A wrong one costs only time."""
 
 import math
+from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
@@ -61,18 +62,22 @@ class Forecaster:
         if not self._sequences.samples:
             return Picking(GUESSES)
 
-        def gumbel(depth: int) -> Tensor:
-            noise = [
-                self._noise.at(len(row.pending) + depth)[n] for n, row in enumerate(self._rows)
-            ]
+        @lru_cache(maxsize=1)
+        def gumbel(places: tuple[int, ...]) -> Tensor:
+            start = self._sequences.ids.shape[1]
+            noise = [self._noise.at(place - start)[row] for row, place in enumerate(places)]
             stacked = torch.stack(noise).to(device)
             kept = stacked if token_ids is None else stacked.index_select(1, token_ids)
             return kept.clamp_min_(1e-20).log_().neg_()
 
+        def noise_at(depth: int) -> Tensor:
+            place = self._sequences.ids.shape[1] + depth
+            return gumbel(tuple(place + len(row.pending) for row in self._rows))
+
         temperature = math.prod(map(_cooling, self._warpers)) / _HEAD_SHARPENING
         # Each value is a graph to capture, and its last digits don't matter to a guess.
         rounded = float(f"{max(temperature, _LEAST_TEMPERATURE):.1e}")
-        return Picking(GUESSES, rounded, gumbel)
+        return Picking(GUESSES, rounded, noise_at)
 
     def observe(self, tokens: list[int]) -> None:
         """Take the text's new tokens, before the rows do."""

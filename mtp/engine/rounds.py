@@ -89,9 +89,8 @@ class Rounds:
         gained = self._accept()
 
         drafts = [len(tree) - 1 for tree in trees if tree]
-        size = sum(drafts) if self._target.skips_padding else max(drafts)
         seconds = stats.seconds["verify"] - before, time.perf_counter() - started
-        budget.record_pass(size, *seconds, len(gained))
+        budget.record_round(drafts, *seconds, rows * len(gained))
         return gained
 
     def _read_prompt(self) -> None:
@@ -106,7 +105,7 @@ class Rounds:
                 drafting.head.draft_vocab, drafting.head.output.device
             )
         branches = drafting.branches and self._target.takes_trees
-        shape = Shape(drafting.size, branches, self._target.skips_padding)
+        shape = Shape(drafting.size, branches)
         self._builder = TreeBuilder(self._rows, shape, self._guesser, picking, self._calibration)
         self._await_pass()
 

@@ -60,7 +60,7 @@ class Row:
 
     def recycle(self, answers: list[int]) -> None:
         """Take the base's best token at each node of the pass, before any is confirmed."""
-        if self.lookup is not None and self.tree:
+        if self.lookup is not None and len(self.tree) > 1:
             drafts = [(*self._assumed, *node.branch) for node in self.tree]
             self.lookup.recycle(list(zip(drafts, answers, strict=True)))
 
