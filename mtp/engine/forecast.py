@@ -21,8 +21,6 @@ _WARPERS = (
     stock.TopPLogitsWarper,
 )
 _SHORTLIST = 128
-# A head's logits are flatter than the base's, as they also hold its doubt about those.
-_HEAD_SHARPENING = 1.5
 _LEAST_TEMPERATURE = 0.01
 _WIDE_TOP_K = 50  # Tokens past this many seldom win anyway.
 _MEMORY = 0.97
@@ -74,7 +72,7 @@ class Forecaster:
             place = self._sequences.ids.shape[1] + depth
             return gumbel(tuple(place + len(row.pending) for row in self._rows))
 
-        temperature = math.prod(map(_cooling, self._warpers)) / _HEAD_SHARPENING
+        temperature = math.prod(map(_cooling, self._warpers))
         # Each value is a graph to capture, and its last digits don't matter to a guess.
         rounded = float(f"{max(temperature, _LEAST_TEMPERATURE):.1e}")
         return Picking(GUESSES, rounded, noise_at)
