@@ -11,6 +11,13 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+def pytest_configure():
+    """Compile the CPU kernels now: once for all workers, and outside any test's deadline."""
+    from mtp_kernels.backend import resolve_backend
+
+    resolve_backend("auto", torch.empty(0))
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:  # Lets `-k triton` select every test that can run a kernel on a GPU.

@@ -1,6 +1,7 @@
 """Forecasts of the tokens that `Sequences` will choose. A wrong one costs only time."""
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import groupby
 from typing import Any
@@ -127,21 +128,20 @@ class Forecaster:
     ) -> tuple[list[Node], Tensor]:
         """Apply the penalties to nodes of one depth together, and return them in that order."""
         row, ids = self._rows[number], self._sequences.ids[number]
-        # Some of the drafts on the way to the last node may be in the text already.
-        text = torch.cat(
-            [ids, torch.tensor(row.ahead, dtype=ids.dtype).to(ids.device, non_blocking=True)]
-        )
-        text = text[: len(text) - len(row.pending[-1].node.branch)].to(
-            logits.device, non_blocking=True
-        )
+
+        def upload(tokens: Sequence[Any], device: torch.device) -> Tensor:
+            return torch.tensor(tokens, dtype=ids.dtype).to(device, non_blocking=True)
+
+        # Up to the tree's root. Some drafts on the way to the last node may be in the text already.
+        text = torch.cat([ids, upload(row.ahead, ids.device)])
+        text = text[: len(text) - len(row.pending[-1].node.branch)]
+        text = text.to(logits.device, non_blocking=True)
         ordered = sorted(zip(nodes, logits, strict=True), key=lambda pair: len(pair[0].branch))
         levels = []
         for _, pairs in groupby(ordered, key=lambda pair: len(pair[0].branch)):
             level, each = zip(*pairs, strict=True)
-            drafts = torch.tensor([node.branch for node in level], dtype=ids.dtype)
-            so_far = torch.cat(
-                [text.expand(len(level), -1), drafts.to(text.device, non_blocking=True)], 1
-            )
+            drafts = upload([node.branch for node in level], text.device)
+            so_far = torch.cat([text.expand(len(level), -1), drafts], 1)
             scores = torch.stack(each)
             for penalty in self._penalties[number]:
                 scores = penalty(so_far, scores)

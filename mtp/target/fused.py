@@ -64,45 +64,16 @@ class FusedTarget:
 
     @torch.inference_mode()
     def read_prompt(self) -> list[Reading]:
-        prompt = self._prompt
+        copies, weights = self._prompt.copies, self._weights
         self._take_cached()
-        skipped = [max(padding - prompt.cached, 0) for padding in prompt.padding]
-        distinct = range(0, len(skipped), prompt.copies)
-        # Rows are moved to the left, so that those of like length end together.
-        width = prompt.inputs.shape[1]
-        columns = torch.tensor(skipped)[:, None] + torch.arange(width - min(skipped))
-        is_live = (columns < width) & (torch.arange(len(skipped)) % prompt.copies == 0)[:, None]
-        columns = columns.clamp_max(width - 1)
-        indices = (prompt.mask.cumsum(1) - 1).gather(1, prompt.cached + columns).where(is_live, -1)
-        slots = indices.where(prompt.mask.gather(1, prompt.cached + columns), -1)
-        table = torch.stack([columns, slots, self._positions.gather(1, columns), indices])
-
-        tokens = _CPU_PROMPT_TOKENS if self._device.type == "cpu" else _GPU_PROMPT_TOKENS
-        step = min(
-            max(tokens // (len(distinct) if self.skips_padding else len(skipped)), 16),
-            prompt.chunk or tokens,
-        )
-        inputs, rows = (
-            prompt.inputs.to(self._device),
-            torch.arange(len(skipped), device=self._device),
-        )
-        pieces = []
-        for piece in table.to(self._device).chunk(-(-table.shape[2] // step), dim=2):
-            x = self._embed(inputs[rows[:, None], piece[0]])
-            pieces.append(self._stack.forward(x, Placement(*piece[1:]))[:: prompt.copies])
-        texts = [
-            x[: width - skipped[row]] for row, x in zip(distinct, torch.cat(pieces, 1), strict=True)
-        ]
+        texts = self._read_distinct_prompts()
         _, logits = self._project(torch.stack([x[-1:] for x in texts]))
-        gain, eps = self._weights.final_gain, self._weights.blocks[0].eps
-        readings = [
-            Reading(last, rms_norm(x, gain, eps)) for last, x in zip(logits, texts, strict=True)
-        ]
-        entries = self._cache.entries
+        states = (rms_norm(x, weights.final_gain, weights.blocks[0].eps) for x in texts)
+        readings, entries = list(map(Reading, logits, states)), self._cache.entries
         for row, length in enumerate(self._lengths):
-            if copy := row % prompt.copies:
+            if copy := row % copies:
                 entries[:, :, row, :, :length] = entries[:, :, row - copy, :, :length]
-        return [readings[row // prompt.copies] for row in range(len(skipped))]
+        return [readings[row // copies] for row in range(len(self._lengths))]
 
     @torch.inference_mode()
     def verify(self, trees: Sequence[Tree]) -> list[Reading]:
@@ -150,6 +121,29 @@ class FusedTarget:
         for index, *given in self._prompt.cached_layers():
             for ours, theirs in zip(self._cache.layers[index], given, strict=True):
                 ours[rows, :, slots] = theirs.to(ours)[rows, :, columns]
+
+    def _read_distinct_prompts(self) -> list[Tensor]:
+        """Return the last block's results [seq, H] for the first of each row's copies."""
+        prompt, (batch, width) = self._prompt, self._prompt.inputs.shape[:2]
+        skipped = [max(padding - prompt.cached, 0) for padding in prompt.padding]
+        # Rows are moved to the left, so that the padding comes last.
+        columns = torch.tensor(skipped)[:, None] + torch.arange(width - min(skipped))
+        is_live = (columns < width) & (torch.arange(batch) % prompt.copies == 0)[:, None]
+        columns = columns.clamp_max(width - 1)
+        indices = (prompt.mask.cumsum(1) - 1).gather(1, prompt.cached + columns).where(is_live, -1)
+        slots = indices.where(prompt.mask.gather(1, prompt.cached + columns), -1)
+        table = torch.stack([columns, slots, self._positions.gather(1, columns), indices])
+
+        tokens = _CPU_PROMPT_TOKENS if self._device.type == "cpu" else _GPU_PROMPT_TOKENS
+        computed = batch // prompt.copies if self.skips_padding else batch
+        step = min(max(tokens // computed, 16), prompt.chunk or tokens)
+        inputs, pieces = prompt.inputs.to(self._device), []
+        rows = torch.arange(batch, device=self._device)[:, None]
+        for piece in table.to(self._device).chunk(-(-table.shape[2] // step), dim=2):
+            x = self._stack.forward(self._embed(inputs[rows, piece[0]]), Placement(*piece[1:]))
+            pieces.append(x[:: prompt.copies])
+        pairs = zip(torch.cat(pieces, 1), skipped[:: prompt.copies], strict=True)
+        return [x[: width - count] for x, count in pairs]
 
     def _describe(self, row: int, tree: Tree, width: int) -> list[list[int]]:
         length, shift = self._lengths[row], self._shifts[row]
