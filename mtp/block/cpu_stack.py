@@ -23,6 +23,10 @@ class CpuStack:
     def __init__(self, blocks: Sequence[BlockWeights], cache: KeyValueCache) -> None:
         self._blocks, self._cache, self._tokens = blocks, cache, Tokens()
         self._rows, self._cache_version = 0, -1
+        sizes = blocks[0].attention_gain.shape[0], cache.entries.shape[5]
+        # The kernels go by addresses, so a wrong size would be a write out of bounds.
+        if not all(block.has_sizes(*sizes) for block in blocks):
+            raise ValueError("a block's tensors have shapes that don't fit together")
 
     def forward(self, x: Tensor, placement: Placement) -> Tensor:
         live = self._load(x, placement)
@@ -37,6 +41,9 @@ class CpuStack:
 
     def _load(self, x: Tensor, placement: Placement) -> Tensor | None:
         """Put the tokens that aren't padding in place, and return their mask unless it is all."""
+        batch, hidden = self._cache.entries.shape[2], self._blocks[0].attention_gain.shape[0]
+        if x.dtype != torch.float32 or (x.shape[0], x.shape[2]) != (batch, hidden):
+            raise ValueError(f"expected fp32 [{batch}, seq, {hidden}], got {x.dtype} {[*x.shape]}")
         live = placement.indices.numpy() >= 0
         mask = None if live.all() else torch.from_numpy(live)
         rows = x.flatten(0, 1) if mask is None else x[mask]

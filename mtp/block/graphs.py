@@ -15,6 +15,7 @@ Tensors = tuple[Tensor, ...]
 # Takes a function, and returns its result's static buffers and a way to fill them again.
 Capture = Callable[[Callable[[], Tensors], torch.device], tuple[Tensors, Callable[[], None]]]
 
+_MAX_GRAPHS = 64  # Each holds memory, and every temperature that is asked for adds some.
 _ONE_CAPTURE_AT_A_TIME = threading.Lock()  # torch allows one per process.
 
 
@@ -74,7 +75,7 @@ class Graphs:
 
         `inputs` may be on the host. `key` must tell apart the functions that differ.
         """
-        if self._version != self._cache.version:
+        if self._version != self._cache.version or len(self._graphs) > _MAX_GRAPHS:
             self._graphs, self._version = {}, self._cache.version
         key, device = (key, *(tensor.shape for tensor in inputs)), self._cache.entries.device
         graph = self._graphs.get(key)

@@ -44,7 +44,8 @@ class Noise:
         if read is None or not is_reusable or not probabilities.sum().isfinite():
             return torch.multinomial(probabilities, 1)[:, 0].tolist()
         tokens: list[int] = (probabilities / read.noise).numpy().argmax(-1).tolist()
-        if self._is_exact:
+        # Another thread may have drawn since. Comparing bytes doesn't let go of the interpreter.
+        if self._is_exact and read.before.numpy().tobytes() == self._state().numpy().tobytes():
             torch.set_rng_state(read.after)
             return tokens
         drawn = torch.multinomial(probabilities, 1)[:, 0].tolist()

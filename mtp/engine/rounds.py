@@ -1,5 +1,6 @@
 """The rounds of one call: draft, verify in one pass, accept what the base would have written."""
 
+import math
 import time
 from collections.abc import Iterator
 from itertools import islice
@@ -129,10 +130,22 @@ class Rounds:
 
     def _verify(self, trees: list[list[Node]]) -> None:
         readings = self._target.verify(list(map(_flattened, self._rows, trees)))
+        leads = [len(row.pending) for row in self._rows]
         for number, row in enumerate(self._rows):
             row.add_pass(trees[number], readings[number])
             self._stats.passes += bool(trees[number]) and not self._sequences.has_ended[number]
+        if max(map(len, trees)) == 1:
+            self._await_pass()
+            return
+        total = torch.cat([reading.states for reading in readings]).sum(dtype=torch.float32)
+        total = total.to("cpu", non_blocking=True)  # It arrives before the tokens do.
         self._await_pass()
+        if not math.isfinite(total):
+            # Attention multiplies what it hides by zero, so a draft that overflows spoils them all.
+            for row, lead in zip(self._rows, leads, strict=True):
+                row.discard_from(lead)
+            self._keep_paths()
+            self._verify([[Node(tree[0].row, (), 0.0)] if tree else [] for tree in trees])
 
     def _await_pass(self) -> None:
         """Wait for the device once, for the best token at every node. That also times the pass."""

@@ -155,10 +155,8 @@ class FusedTarget:
         return table + [[0, -1, 0, -1, length, *[0] * width]] * (width - len(table))
 
     def _embed(self, inputs: Tensor) -> Tensor:
-        is_embedded = inputs.is_floating_point()
-        return (inputs if is_embedded else F.embedding(inputs, self._weights.embeddings)).to(
-            self._dtype
-        )
+        embeds = inputs if inputs.ndim == 3 else F.embedding(inputs, self._weights.embeddings)
+        return embeds.to(self._dtype)
 
     def _layers(self, table: Tensor) -> Tensor:
         tokens, slots, positions, indices, verified = table[..., :_COLUMNS].unbind(2)

@@ -13,10 +13,11 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from mtp.target.interface import Reading, Tree
 from mtp.target.prompts import PromptBatch, fit
-from mtp.target.runner import BaseRunner
+from mtp.target.runner import BaseRunner, context_length
 
 # What a slot of the cache holds for a row. One that the caller masked still counts in a window.
 _GAP, _MASKED, _VISIBLE = 0, 1, 2
+_SHORTEST_CONTEXT = 40  # that holds the tokens by which trees are checked
 _MAX_GAP_SHARE = 0.2
 _RESERVED_NEW_TOKENS = 256
 # The tokens that cost about as much as starting another pass does.
@@ -30,6 +31,7 @@ def may_take_trees(base: PreTrainedModel) -> bool:
     return (
         getattr(base, "_supports_attention_backend", False)
         and config._attn_implementation in ("sdpa", "eager")
+        and context_length(base) >= _SHORTEST_CONTEXT
         and kinds <= {"full_attention", "sliding_attention"}
         and "position_ids" in inspect.signature(base.forward).parameters
     )
@@ -116,7 +118,8 @@ class GeneralTarget:
                 values = map(torch.tensor, (tree.tokens, *tree.ancestry(width)))
                 ids[index, :count], depths[index, :count], ancestors[index, :count] = values
         positions = (torch.tensor(self._next_positions)[:, None] + depths) * is_real
-        if all(tree.is_chain for tree in live):
+        slides = width > 1 and self._slots.shape[1] + width > min(self._runner.windows)
+        if all(tree.is_chain for tree in live) and not (slides and self.takes_trees):
             # Filler comes after a row's tokens, so they can't see it.
             mask: Any = F.pad(self._slots == _VISIBLE, (0, width), value=True)
         else:

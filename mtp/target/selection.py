@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedModel
@@ -11,12 +11,12 @@ from transformers import PreTrainedModel
 from mtp.block.cache import KeyValueCache
 from mtp.block.graphs import Capture, Graphs, capture_for
 from mtp.block.rope import Rope
-from mtp.target.checks import disagreement
+from mtp.target.checks import NoReferenceError, disagreement
 from mtp.target.fused import FusedTarget, Workspace
 from mtp.target.general import GeneralTarget, may_take_trees
 from mtp.target.interface import Target
 from mtp.target.prompts import PromptBatch
-from mtp.target.runner import UNLIMITED
+from mtp.target.runner import UNLIMITED, attention_windows
 from mtp.target.stock import NotFusableError
 from mtp.target.weights import BaseWeights, read_weights
 from mtp_kernels.backend import Path, obstacle
@@ -63,7 +63,9 @@ class Targets:
             reason = str(error)
         if reason:
             self._idle = {}
-            yield GeneralTarget(base, prompt, room, wants_trees and self._takes_trees(base)), reason
+            # A window may be the cache's alone, and then even a chain needs our mask.
+            wants_mask = wants_trees or min(attention_windows(base)) < UNLIMITED
+            yield GeneralTarget(base, prompt, room, wants_mask and self._takes_trees(base)), reason
             return
         assert prompt.positions is not None
         rope, batch = fusion.weights.rope(int(prompt.positions.max())), len(prompt.mask)
@@ -90,7 +92,10 @@ class Targets:
         kind, addresses = weights.describe()
         fusion = _Fusion(weights, path, (kind, addresses))
         if kind not in self._failures:
-            self._failures[kind] = self._check(base, fusion)
+            try:
+                self._failures[kind] = self._check(base, fusion)
+            except NoReferenceError as error:  # The base may be mended before the next call.
+                raise NotFusableError(str(error)) from error
         if failure := self._failures[kind]:
             raise NotFusableError(failure)
         return fusion
@@ -120,13 +125,26 @@ class Targets:
             return False
         key = base.config._attn_implementation, base.dtype, tuple(map(type, base.modules()))
         if key not in self._tree_masks:
-            failure = disagreement(base, lambda prompt: GeneralTarget(base, prompt, 8, True))
+            try:
+                failure = disagreement(base, lambda prompt: GeneralTarget(base, prompt, 8, True))
+            except NoReferenceError:
+                return False
             self._tree_masks[key] = failure is None
         return self._tree_masks[key]
 
 
 def _check_prompt(weights: BaseWeights, prompt: PromptBatch) -> None:
     mask, positions = prompt.mask, prompt.positions
+    if prompt.inputs.shape[2:] not in ((), weights.final_gain.shape):
+        raise ValueError(
+            f"inputs_embeds must be [batch, seq, {len(weights.final_gain)}] for this base, got "
+            f"{list(prompt.inputs.shape)}"
+        )
+    if prompt.cached:
+        layers: list[Any] = getattr(prompt.cache, "layers", [])
+        shapes = [layer.keys.shape[:2] if layer.get_seq_length() else None for layer in layers]
+        if shapes != [(len(mask), weights.kv_heads)] * len(weights.blocks):
+            raise ValueError("the cache is of another base or batch size; pass this one's, or none")
     if not mask.any(1).all():
         raise NotFusableError("a prompt is masked entirely")
     if weights.window < UNLIMITED and (mask[:, :-1] & ~mask[:, 1:]).any():

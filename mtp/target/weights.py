@@ -67,7 +67,7 @@ class _Reader:
         self._like: Tensor = code.expect(self._model.embed_tokens, nn.Embedding).weight
         self._eps: float = code.expect(self._model.norm, "RMSNorm").variance_epsilon
         self._rotary = code.expect(self._model.rotary_emb, "RotaryEmbedding")
-        self._head_dim = 2 * len(self._rotary.inv_freq)
+        self._head_dim, self._hidden = 2 * len(self._rotary.inv_freq), self._like.shape[-1]
 
     def read(self) -> BaseWeights:
         base, model, config = self._base, self._model, self._model.config
@@ -83,11 +83,14 @@ class _Reader:
         shapes = {tuple(weight.shape for weight in block.qkv.weights) for block in blocks}
         if len(shapes) != 1:
             raise NotFusableError("the layers have different numbers of heads")
+        output, final_gain = self._projection(base.lm_head), self._gain(model.norm)
+        if not output.has_sizes(self._hidden) or final_gain.shape != (self._hidden,):
+            raise NotFusableError("the final norm or lm_head has an unusual shape")
         return BaseWeights(
             self._parameter(model.embed_tokens, "weight"),
             blocks,
-            self._gain(model.norm),
-            self._projection(base.lm_head),
+            final_gain,
+            output,
             self._rotary,
             blocks[0].qkv.weights[1].shape[0] // self._head_dim,
             context_length(base),
@@ -110,7 +113,7 @@ class _Reader:
             raise code.refusal(attention, "has settings of its own")
         if attention.training and (attention.attention_dropout or layer.gradient_checkpointing):
             raise NotFusableError("the base is in training mode; call base.eval()")
-        return BlockWeights(
+        block = BlockWeights(
             attention_gain=self._gain(layer.input_layernorm),
             qkv=qkv,
             query_gain=self._gain(attention.q_norm) if family.head_norms else None,
@@ -123,6 +126,9 @@ class _Reader:
             interleaved=family.interleaved,
             window=window,
         )
+        if not block.has_sizes(self._hidden, size):
+            raise code.refusal(layer, "has tensors whose shapes don't fit together")
+        return block
 
     def _gain(self, norm: Any) -> Tensor:
         if self._code.expect(norm, "RMSNorm").variance_epsilon != self._eps:

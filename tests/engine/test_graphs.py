@@ -65,6 +65,8 @@ class Device(TorchFunctionMode):
         if not self.is_replaying and self.holds((args, kwargs)):
             if function.__name__ in READS:
                 self.rounds[-1]["reads"] += 1
+            elif function.__name__ == "to" and "cpu" in args[1:] and kwargs.get("non_blocking"):
+                return result.clone()  # The host doesn't wait for this copy.
             else:
                 self._place(result)
         return result
@@ -111,7 +113,7 @@ def test_a_greedy_round_replays_two_graphs_and_waits_twice(shape, options):
     assert max(counts["replays"] for counts in rounds) == 2
     assert all(counts["reads"] == counts["replays"] > 0 for counts in rounds)
     # A penalty takes seven more for each depth of the tree.
-    allowed = 12 + 7 * 16 * ("repetition_penalty" in options)
+    allowed = 16 + 7 * 16 * ("repetition_penalty" in options)
     assert max(counts["launches"] for counts in rounds) <= allowed
 
 

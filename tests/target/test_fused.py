@@ -97,3 +97,35 @@ def test_a_used_base_and_its_weights_are_freed(target):
     del base
     gc.collect()
     assert [reference() for reference in alive] == [None, None]
+
+
+@pytest.mark.parametrize("target", ["fused", "general"])
+@pytest.mark.parametrize("lengths", [[9], [4, 9]], ids=["one", "two"])
+def test_a_draft_that_overflows_spoils_nothing(target, lengths):
+    base, head = tiny.guessable_model()
+    head.embeddings, options = head.embeddings.clone(), padded(lengths) | {"max_new_tokens": 20}
+    expected = bases.on_target(target, base).generate(**options, pad_token_id=0)
+    mtp.generate(base, head, **options)  # The checks' own tokens must not overflow.
+    is_unused = ~torch.isin(torch.arange(tiny.VOCAB), expected) & (torch.arange(tiny.VOCAB) > 0)
+    base.model.embed_tokens.weight.data[is_unused] = torch.inf
+    out = mtp.generate(base, head, tree_size=6, **options)
+    assert (out.stats.target, out.sequences.tolist()) == (target, expected.tolist())
+
+
+def test_a_window_that_only_the_cache_knows_of():
+    base, head = tiny.guessable_model(sliding_window=10)
+    options = {"max_new_tokens": 20} | RETURNS
+    out = mtp.generate(base, head, tiny.random_ids(1, 14), 4, **options)
+    assert sum(out.stats.accepted) > 0
+    assert_close(out.logits, base.generate(tiny.random_ids(1, 14), **options).logits)
+
+
+def test_inputs_of_another_base_are_refused():
+    base, _ = tiny.guessable_model()
+    for width in (8, 100):
+        with pytest.raises(ValueError, match=r"inputs_embeds must be \[batch, seq, 64\]"):
+            mtp.generate(base, None, inputs_embeds=torch.ones(1, 200, width), max_new_tokens=3)
+    other, _ = tiny.guessable_model(num_hidden_layers=1)
+    first = other.generate(tiny.random_ids(1, 5), max_new_tokens=2, return_dict_in_generate=True)
+    with pytest.raises(ValueError, match="cache is of another base"):
+        mtp.generate(base, None, first.sequences, past_key_values=cache_of(first), max_new_tokens=2)

@@ -157,6 +157,10 @@ GENERAL = {
         setting(lambda b: layer(b).mlp.up_proj.weight, "data", lambda _: torch.randn(64, 96).T / 9),
         "layout",
     ),
+    "a gain that broadcasts": (
+        setting(lambda b: layer(b).input_layernorm, "weight", nn.Parameter(torch.ones(1))),
+        "shapes",
+    ),
     "fp64": (lambda base, _: base.double(), "float64"),
     "a score scale": (setting(lambda b: layer(b).self_attn, "scaling", 1.0), "scaling"),
     "an epsilon": (setting(lambda b: layer(b).input_layernorm, "variance_epsilon", 1.0), "epsilon"),
@@ -224,6 +228,14 @@ def test_other_families_and_autocast_are_general():
     assert "GPT2LMHeadModel" in Engine().obstacle(tiny.guessable_model("gpt2")[0])
     with torch.autocast("cpu", dtype=torch.bfloat16):
         assert "autocast" in Engine().obstacle(tiny.guessable_model()[0])
+
+
+def test_a_base_that_is_mended_is_checked_again():
+    base, engine = tiny.guessable_model()[0], Engine()
+    base.model.norm.weight.data.fill_(torch.nan)
+    assert "not finite" in engine.obstacle(base)
+    base.model.norm.weight.data.fill_(1)
+    assert engine.obstacle(base) is None
 
 
 def stale_capture(function, device):
