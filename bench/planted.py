@@ -1,6 +1,6 @@
 """Random weights under which a base counts upwards, and a head knows a chosen share of its tokens.
 
-No token comes twice, so lookup has nothing to offer. Each token has a decoy that the base likes
+No token comes twice, so each can be made easy or hard. Each has a decoy that the base likes
 a little less. Where the head should fail, its draft vocabulary holds only the decoy, so it is as
 sure of its wrong drafts as of its right ones.
 """

@@ -38,8 +38,6 @@ def check(name, trial, text):
         raise ValueError(f"{name} didn't write the planted text")
     if stats and stats["target"] != "fused":
         raise ValueError(f"the fused target didn't run, as {stats['target_reason']}")
-    if stats and stats["accepted_by_source"]["lookup"]:
-        raise ValueError("lookup's drafts were accepted, so the rate isn't the planted one")
 
 
 def measure(method, warm_ups, prompt, text, repeats, device):
@@ -86,7 +84,8 @@ def run(arguments):
     briefly = [min(PEER_WARM_UP_TOKENS, len(text))]
     eager = figures(with_transformers(MethodName("plain"), base), briefly)
     head = planted_head(base, start, length, arguments.acceptance)
-    ours = figures(with_head(MethodName("ours"), base, head), [len(text)] * OUR_WARM_UPS)
+    # Without lookup, which would learn to count from the base's answers to rejected drafts.
+    ours = figures(with_head(MethodName("head"), base, head), [len(text)] * OUR_WARM_UPS)
     print("| Method | Tokens/s | ms per round | Tokens per pass | Ours over it ", end="")
     print("| Peak MB | Target |\n|---|---|---|---|---|---|---|")
     show("Ours", ours, ours)

@@ -19,6 +19,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 from triton.runtime import JITFunction, driver
 
+from mtp_kernels import triton_ops
+
 TARGETS = {
     "sm80": GPUTarget("cuda", 80, 32),
     "sm89": GPUTarget("cuda", 89, 32),
@@ -91,8 +93,10 @@ def _amd_load_bits(asm: str) -> Iterator[int]:
 
 def _stream_loads(asm: str, load_bits: Callable[[str], Iterator[int]]) -> Iterator[int]:
     """Yield the width of each load that the line table traces to the weight or the caches."""
+    # Triton's cache may hold the same kernel from another checkout, which may be gone.
+    folder = Path(triton_ops.__file__).parent
     files = {
-        number: str(Path(*re.findall(r'"(.*?)"', names)))
+        number: str(folder / Path(*re.findall(r'"(.*?)"', names)).name)
         for number, names in re.findall(r"\.file\s+(\d+)\s+(.*)", asm)
     }
     # LLVM counts the lines of inline assembly as if they were lines of the source.

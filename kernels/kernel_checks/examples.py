@@ -52,7 +52,7 @@ STAGES = {
     "topk": ("norm_topk", "topk"),
     "logits": ("norm_linear", "linear"),
 }
-DRAFT_STAGES = ("concat", "qkv", "attention", "output", "swiglu", "down", "argmax", "topk")
+DRAFT_STAGES = ("concat", "qkv", "attention", "output", "swiglu", "down", "topk")
 BASE_STAGES = ("qkv", "attention", "output", "swiglu", "down", "logits")
 
 # The prefixes of a stage's separate matrices and biases, after the first one's, which has none.

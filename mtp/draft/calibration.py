@@ -98,6 +98,8 @@ class Calibration:
                     (("hint's rest", True), rest / 4),
                 ]
                 sources[token] = "lookup"
+            elif sources[token] == "head":
+                sources[token] = "both"
             evidence[token].append(((kind, token in listed), math.sqrt(share)))
         weights = self._weights
         odds_of = [

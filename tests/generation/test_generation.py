@@ -64,7 +64,8 @@ def test_stops_at_any_length_and_any_end_token(pair):
     ends_inside_a_draft = 0
     for count, token in enumerate(text, start=1):
         assert_same_as_plain(*pair, max_new_tokens=count)
-        stats = assert_same_as_plain(*pair, max_new_tokens=30, eos_token_id=[0, token]).stats
+        options = {"max_new_tokens": 30, "eos_token_id": [0, token], "lookup": False}
+        stats = assert_same_as_plain(*pair, **options).stats
         ends_inside_a_draft += stats.new_tokens < stats.passes + sum(stats.accepted)
     assert ends_inside_a_draft > 0
 

@@ -98,12 +98,13 @@ class DeviceWork(TorchDispatchMode):
 def test_the_last_token_of_a_longer_input_costs_no_copy(stage, batch, launches, monkeypatch):
     monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", lambda *_, **__: None)
     example = make_example(stage, SHAPE, batch, 5, dtype=torch.float16, int8=True, options=True)
-    names = {"x", "q", "embeds", "hidden", "residual", "positions"} & example.arguments.keys()
+    names = {"x", "q", "embeds", "hidden", "residual", "positions", "noise"}
+    names &= example.arguments.keys()
     example = example.with_arguments(**{name: example.arguments[name][:, -1:] for name in names})
     with DeviceWork() as work:
         example.run("triton")
         example.launch()
-    assert work.names == [f"mtp_kernels::{STAGES[stage][0]}"]
+    assert work.names == [f"mtp_kernels::{STAGES[stage][0].replace('argmax', 'topk')}"]
 
 
 @pytest.mark.parametrize("stage", BASE_STAGES)
