@@ -62,7 +62,7 @@ class Calibration:
             for case, values in priors.items():
                 self._weights |= {(case, f): v for f, v in zip(features, values, strict=True)}
         self.typical_chance = 0.5  # of the head's first guess, lately
-        self._guesses = 6.0
+        self._guesses = 3.0
         self._bias = 0.0  # by how much that guess has lately been better than its chance
 
     def weigh(
@@ -73,9 +73,12 @@ class Calibration:
         sources = {}
         rest = math.log(max(1 - sum(p for _, p in guesses), _LEAST_PROBABILITY))
         deep, logs = depth > 0, [math.log(max(p, _LEAST_PROBABILITY**3)) for _, p in guesses]
+        # A head with flat logits may still rank tokens well, which its record shows.
+        least_odds = math.log(max(self.typical_chance**3, _LEAST_PROBABILITY))
         for rank, (token, _) in enumerate(guesses):
             own = (("gap", deep), logs[rank] - logs[0]) if rank else (("first", deep), 1.0)
-            evidence[token] = [(("head", deep), 1.0), (("odds", deep), logs[0] - rest), own]
+            odds = max(logs[0] - rest, least_odds)
+            evidence[token] = [(("head", deep), 1.0), (("odds", deep), odds), own]
             sources[token] = "head"
         for rank, (token, length, share, occurrences) in enumerate(matches):
             case = _AGREED if token in evidence else _AGAINST if guesses else _ALONE

@@ -65,6 +65,7 @@ def test_graft_names_what_changes_or_is_left_behind(clean, tmp_path, capsys):
     tiny.edit_json(tuned / "config.json", rope_parameters=rope)
     for name in ("value_head.bin", "optimizer.pt", "training_args.bin"):
         torch.save({}, tuned / name)
+    capsys.readouterr()  # transformers draws progress bars until a command turns them off.
     assert run("extract", clean.folder, "--out", tmp_path / "head", "--int8") == 0
     assert run("graft", tmp_path / "head", tuned, "--out", tmp_path / "out") == 0
     notes = capsys.readouterr().err.splitlines()
