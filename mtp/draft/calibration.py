@@ -73,11 +73,11 @@ class Calibration:
         sources = {}
         rest = math.log(max(1 - sum(p for _, p in guesses), _LEAST_PROBABILITY))
         deep, logs = depth > 0, [math.log(max(p, _LEAST_PROBABILITY**3)) for _, p in guesses]
-        # A head with flat logits may still rank tokens well, which its record shows.
+        # A head with flat logits may still pick the right token, which its record shows.
         least_odds = math.log(max(self.typical_chance**3, _LEAST_PROBABILITY))
         for rank, (token, _) in enumerate(guesses):
             own = (("gap", deep), logs[rank] - logs[0]) if rank else (("first", deep), 1.0)
-            odds = max(logs[0] - rest, least_odds)
+            odds = logs[0] - rest if rank else max(logs[0] - rest, least_odds)
             evidence[token] = [(("head", deep), 1.0), (("odds", deep), odds), own]
             sources[token] = "head"
         for rank, (token, length, share, occurrences) in enumerate(matches):
