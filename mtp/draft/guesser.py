@@ -127,6 +127,7 @@ class Guesser:
             # newest entries held drafts in place of tokens, which are known by now.
             count = len(row.states)
             first = max(min(row.states_in_head - self._step.layers + 1, count - 1), 0)
+            first = first if row.filler is None else count - 1  # It has ended, and needs no drafts.
             tokens.append(row.last_tokens(count - first))
             states.append(torch.stack(row.states[first:]))
             positions.append(list(range(first, count)))

@@ -73,10 +73,17 @@ class FusedStep:
             cache.reserve(slots)
 
     def forward(self, layer: int, tokens: Tensor, hidden: Tensor, placement: Placement) -> Tensor:
-        return self._stacks[layer].forward(self._join(layer, tokens, hidden, placement), placement)
+        x = self._join(layer, tokens, hidden, placement.positions)
+        return self._stacks[layer].forward(x, placement)
 
     def store(self, layer: int, tokens: Tensor, hidden: Tensor, placement: Placement) -> None:
-        self._stacks[layer].store(self._join(layer, tokens, hidden, placement), placement)
+        if self._path == "cpu":  # Prompts of unlike lengths are mostly padding.
+            live = placement.indices >= 0
+            x = hidden.new_empty(hidden.shape, dtype=torch.float32)
+            x[live] = self._join(layer, tokens[live], hidden[live], placement.positions[live])
+        else:
+            x = self._join(layer, tokens, hidden, placement.positions)
+        self._stacks[layer].store(x, placement)
 
     def outputs(self, x: Tensor) -> Tensor:
         return rms_norm(x, self._weights.final_gain, self._config.rms_norm_eps)
@@ -100,7 +107,7 @@ class FusedStep:
         )
         return Picks(*picked)
 
-    def _join(self, index: int, tokens: Tensor, hidden: Tensor, placement: Placement) -> Tensor:
+    def _join(self, index: int, tokens: Tensor, hidden: Tensor, positions: Tensor) -> Tensor:
         config, layer = self._config, self._weights.layers[index]
         dtype: torch.dtype = self.cache.entries.dtype
         embeds = config.scale_embeddings(F.embedding(tokens, self._weights.embeddings).to(dtype))
@@ -111,7 +118,7 @@ class FusedStep:
             layer.hidden_gain,
             layer.projection.weights[0],
             config.rms_norm_eps,
-            placement.positions if config.zero_first_embedding else None,
+            positions if config.zero_first_embedding else None,
             self._path,
             weight_scale=layer.projection.scale,
         )

@@ -33,6 +33,7 @@ _FAMILIES = {
 }
 _VARIANTS = {FLOAT32: "fp32 weights", "ngram": "n-grams"}
 _INK, _FAINT = "#1f2933", "#6b7480"
+_MOST_METHODS = 8
 _MOST_CATEGORIES = 12
 _FEWEST_DRAFTS = 20  # A position with fewer has no share worth drawing.
 
@@ -40,6 +41,10 @@ _FEWEST_DRAFTS = 20  # A position with fewer has no share worth drawing.
 def draw(report: Mapping[str, Any], path: Path) -> None:
     """Plot the speed by category, and beside it the acceptance by position."""
     methods = report["overall"]["methods"]
+    if len(methods) > _MOST_METHODS:  # Then only each peer's best setting is drawn.
+        ratios = report["overall"]["against_peers"]
+        beaten = {name for r in ratios for name in r["among"]} - {r["peer"] for r in ratios}
+        methods = {name: figures for name, figures in methods.items() if name not in beaten}
     ours, peers = cycle(_OUR_COLOURS), cycle(_PEER_COLOURS)
     colours = {
         name: next(ours if figures["seconds"] else peers)
