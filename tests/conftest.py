@@ -1,6 +1,7 @@
 """Without a GPU, Triton kernels run in the interpreter and the tests marked `gpu` are skipped."""
 
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -15,7 +16,8 @@ def pytest_configure():
     """Compile the CPU kernels now: once for all workers, and outside any test's deadline."""
     from mtp_kernels.backend import resolve_backend
 
-    resolve_backend("auto", torch.empty(0))
+    if find_spec("vllm") is None:  # Its CPU engine can't start once Numba is loaded.
+        resolve_backend("auto", torch.empty(0))
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,5 +1,6 @@
 """Choosing among the Triton kernels, the CPU kernels and the torch path."""
 
+import sys
 import warnings
 from functools import cache
 from importlib.util import find_spec
@@ -77,6 +78,9 @@ def _is_interpreted() -> bool:
 def _cpu_obstacle(tensors: list[Tensor]) -> str | None:
     if not _HAS_NUMBA:
         return "needs the numba package: install it"
+    # vLLM's CPU engine searches every module as it starts, and fails on one that Numba loads.
+    if "vllm" in sys.modules and "numba" not in sys.modules:
+        return "would keep vLLM's CPU engine from starting in this process: use another process"
     # The kernels read memory by address, which torch can neither trace nor transform.
     if (
         torch.compiler.is_compiling()

@@ -67,8 +67,8 @@ def test_text_is_equal_and_gains_follow_the_head_from_useless_to_nearly_perfect(
             layer.self_attn.o_proj.weight.data.mul_(0.02)
             layer.mlp.down_proj.weight.data.mul_(0.02)
         base, options = bases.on_target(target, base), {"lookup": False, "max_new_tokens": 90}
-        chain = mtp.generate(base, head, PROMPT, 8, **options)
-        tree = mtp.generate(base, head, PROMPT, tree_size=8, **options)
+        chain = mtp.generate(base, head, PROMPT, 24, **options)
+        tree = mtp.generate(base, head, PROMPT, tree_size=24, **options)
         assert tree.stats.target == target
         for out in (chain, tree, mtp.generate(base, head, PROMPT, **options)):
             assert torch.equal(out.sequences, base.generate(PROMPT, max_new_tokens=90))

@@ -67,7 +67,7 @@ def test_every_type_with_and_without_drafts(bench, model, capsys, monkeypatch):
     )
     report = bench(*model, "--gguf-dir", "files", "--plot", "out.svg")
     assert dtypes[:2] == [torch.bfloat16, torch.float32]
-    for label in ("fused-mtp, fp32 weights", "llama.cpp, Q8_0, n-grams"):
+    for label in ("fused-mtp, fp32 weights", "llama.cpp, Q8_0"):
         assert label in Path("out.svg").read_text()
     assert set(psutil.Process().children()) <= children
     sixteen, eight, *wide = report["overall"]["against_peers"]

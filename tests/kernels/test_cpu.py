@@ -120,3 +120,13 @@ def test_every_16_bit_weight_is_widened_exactly(dtype):
     weight = torch.nn.functional.pad(values[:, None], (0, 31))
     product = norm_linear(torch.eye(1, 32), None, weight, 0.0, backend="cpu")[1][0]
     torch.testing.assert_close(product, values.float(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_numba_stays_out_of_a_process_that_has_imported_vllm():
+    code = """
+import sys, types, torch
+from mtp_kernels.backend import resolve_backend
+sys.modules["vllm"] = types.ModuleType("vllm")
+print(resolve_backend("auto", torch.ones(1)), "llvmlite" in sys.modules)
+"""
+    assert python(code).stdout == "torch False\n"
