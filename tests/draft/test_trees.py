@@ -63,9 +63,11 @@ def test_text_is_equal_and_gains_follow_the_head_from_useless_to_nearly_perfect(
         base, head = tiny.guessable_model()
         if quality == "useless":
             head.layers[0].projection.normal_()
-        for layer in base.model.layers if quality == "nearly perfect" else ():
-            layer.self_attn.o_proj.weight.data.mul_(0.02)
-            layer.mlp.down_proj.weight.data.mul_(0.02)
+        # The layers disturb the head's rule. Branches gain where its first guess is often wrong.
+        disturbance = 0.02 if quality == "nearly perfect" else 2.0
+        for layer in base.model.layers:
+            layer.self_attn.o_proj.weight.data.mul_(disturbance)
+            layer.mlp.down_proj.weight.data.mul_(disturbance)
         base, options = bases.on_target(target, base), {"lookup": False, "max_new_tokens": 90}
         chain = mtp.generate(base, head, PROMPT, 24, **options)
         tree = mtp.generate(base, head, PROMPT, tree_size=24, **options)
