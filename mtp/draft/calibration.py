@@ -35,7 +35,7 @@ _HINT_PRIORS = {
     "pair": (1.6, 0.8),
     "substitute": (0.7, 1.9),
 }
-_FLOORS = {"first": 0.0, "gap": 0.05}  # So the head's own order always holds.
+_FLOORS = {"odds": 0.0, "first": 0.0, "gap": 0.05}  # So the head's own order always holds.
 _RATE = 0.01
 _RATE_WHEN_BIASED = 0.5  # A head that is unlike the priors' must be learned within an answer.
 _BIAS_WEIGHT = 0.07

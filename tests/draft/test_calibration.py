@@ -38,3 +38,11 @@ def test_chances_come_to_match_what_happens(truth):
     learned = chances(calibration, GUESSES, matches)
     assert [learned[token] for token in (1, 2, 3)] == pytest.approx(truth, abs=0.1)
     assert calibration.typical_chance == pytest.approx(truth[0], abs=0.2)
+
+
+def test_the_heads_own_order_holds_whatever_is_learned():
+    calibration, flat = Calibration(), [(1, 0.011), (2, 0.01), (3, 0.009)]
+    for token in [1] * 100 + [3] * 100:
+        candidates = calibration.weigh(flat, [], [], 0)
+        assert [candidate.token for candidate in candidates] == [1, 2, 3]
+        calibration.learn(candidates, token)
