@@ -10,6 +10,11 @@ from mtp_kernels.backend import Backend
 from mtp_kernels.rope import rotate
 
 
+def undo_norm(states: Tensor, gain: Tensor | None) -> Tensor:
+    """Return what went into an RMSNorm, but for its scale, which the head's own norm removes."""
+    return states if gain is None else (states / gain.where(gain != 0, torch.inf)).to(states.dtype)
+
+
 class HeadLayer(nn.Module):
     """The stages around attention are separate, since training and `Head` attend differently."""
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from mtp.head.config import HeadConfig
 from mtp.head.draft_weights import DraftWeights, prepare_weights
 from mtp.head.folder import write_folder
-from mtp.head.layer import HeadLayer
+from mtp.head.layer import HeadLayer, undo_norm
 from mtp.head.rope import rope_of
 from mtp.head.vocabulary import is_draft_vocab
 from mtp_kernels.backend import Backend
@@ -25,6 +25,7 @@ class Head(nn.Module):
     embeddings: Tensor
     output: Tensor
     draft_vocab: Tensor | None
+    base_gain: Tensor | None  # of the base's final norm, for a head that has to undo it
     _prepared: tuple[object, DraftWeights] | None = None  # with the state that they were made from
 
     def __init__(
@@ -62,6 +63,8 @@ class Head(nn.Module):
         self.register_buffer("embeddings", embeddings.detach(), persistent=False)
         self.register_buffer("output", output.detach(), persistent=False)
         self.register_buffer("draft_vocab", None, persistent=False)
+        base_gain = output.new_ones(config.hidden_size) if config.hidden_before_norm else None
+        self.register_buffer("base_gain", base_gain)
         self.layers = nn.ModuleList(
             HeadLayer(config, output) for _ in range(config.num_nextn_predict_layers)
         )
@@ -108,7 +111,8 @@ class Head(nn.Module):
         positions = counted if positions is None else positions
 
         block = self.layer_at(layer)
-        x = block.project(inputs_embeds, base_hidden, positions, self.backend)
+        hidden = self.from_base(base_hidden) if layer == 0 else base_hidden
+        x = block.project(inputs_embeds, hidden, positions, self.backend)
         q, k, v = block.attention_inputs(x, rope_of(self.config).cos_sin(positions))
         attended = F.scaled_dot_product_attention(
             q, k, v, visible, is_causal=visible is None, enable_gqa=True
@@ -163,6 +167,10 @@ class Head(nn.Module):
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self.config.scale_embeddings(F.embedding(token_ids, self.embeddings))
+
+    def from_base(self, states: Tensor) -> Tensor:
+        """Turn the base's states from after its final norm into those that the head takes."""
+        return undo_norm(states, self.base_gain)
 
     def apply_final_norm(self, x: Tensor) -> Tensor:
         if not self.config.final_norm:

@@ -105,6 +105,6 @@ def test_checks_the_base_that_a_head_was_made_for(tmp_path):
 def test_refuses_a_newer_format(tmp_path):
     base, head = tiny.guessable_model()
     head.save_pretrained(tmp_path)
-    tiny.edit_json(tmp_path / "config.json", format_version=2)
+    tiny.edit_json(tmp_path / "config.json", format_version=3)
     with pytest.raises(mtp.CheckpointError, match="upgrade fused-mtp"):
         mtp.load_head(base, tmp_path)
