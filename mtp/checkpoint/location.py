@@ -1,10 +1,11 @@
 """Where a checkpoint's files are: in a folder, or in one commit of a hub repository."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePath, PurePosixPath
+from typing import TypedDict, Unpack
 
 from huggingface_hub import HfApi, hf_hub_download
 from huggingface_hub.errors import (  # type: ignore[attr-defined]
@@ -32,14 +33,26 @@ _HUB_ERRORS = (
 )
 
 
+class HubOptions(TypedDict, total=False):
+    """These mean what they do to `from_pretrained`."""
+
+    token: str | bool | None
+    cache_dir: str | os.PathLike[str] | None
+    local_files_only: bool
+    force_download: bool
+    subfolder: str | None
+
+
 class Folder:
     """Files on this machine. They may be links, as in the hub's cache."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def names(self) -> list[str]:
-        return sorted(path.name for path in self.path.iterdir() if path.is_file())
+    def names(self, subfolder: str = "") -> list[str]:
+        """List the files of the folder, or of one inside it, as `fetch` takes them."""
+        files = filter(Path.is_file, (self.path / subfolder).glob("*"))
+        return sorted(path.relative_to(self.path).as_posix() for path in files)
 
     def is_local(self, name: str) -> bool:
         return (self.path / name).is_file()
@@ -56,38 +69,71 @@ class Folder:
 class Repository(Folder):
     """A hub repository. `path` is its snapshot in the cache, which fills as files are fetched."""
 
-    def __init__(self, name: str, revision: str | None) -> None:
-        self._name = name
-        self.is_reachable = True
+    def __init__(self, name: str, revision: str | None, **hub: Unpack[HubOptions]) -> None:
+        self._name, self._hub = name, hub
+        self._subfolder = PurePosixPath(hub.get("subfolder") or "")
+        self._api = HfApi(token=hub.get("token"))
+        self._fetched: set[str] = set()
+        self.is_reachable = not hub.get("local_files_only")
         with self._explained(CONFIG_FILE, revision):
-            super().__init__(_first_download(name, revision).parent)
-        self.commit = self.path.name  # A branch may move between two downloads.
+            super().__init__(self._first_download(revision).parent)
+        # A branch may move between two downloads.
+        self.commit = self.path.parts[-1 - len(self._subfolder.parts)]
 
-    def names(self) -> list[str]:
-        return [name for name in self._listing if "/" not in name]
+    def names(self, subfolder: str = "") -> list[str]:
+        wanted = PurePosixPath(subfolder)
+        return [name for name in self._listing if PurePosixPath(name).parent == wanted]
 
     def has(self, name: str) -> bool:
         return self.is_local(name) or name in self._listing
 
     def fetch(self, name: str) -> Path:
         with self._explained(name, self.commit):
-            return Path(hf_hub_download(self._name, name, revision=self.commit))
+            return self._download(name, self.commit)
 
     def header(self, name: str) -> SafetensorsFileMetadata:
         """Read a safetensors file's header without downloading the file."""
         with self._explained(name, self.commit):
-            return HfApi().parse_safetensors_file_metadata(self._name, name, revision=self.commit)
+            if self._hub.get("local_files_only"):
+                raise LocalEntryNotFoundError(name)
+            return self._api.parse_safetensors_file_metadata(
+                self._name, str(self._subfolder / name), revision=self.commit
+            )
 
     @cached_property
     def _listing(self) -> list[str]:
         with self._explained("its list of files", self.commit):
             try:
-                return sorted(HfApi().list_repo_files(self._name, revision=self.commit))
+                if self.is_reachable:
+                    listed = self._api.list_repo_files(self._name, revision=self.commit)
+                    return _below(self._subfolder, map(PurePosixPath, listed))
             except _HUB_ERRORS as error:
                 if not _is_unreachable(error):
                     raise
                 self.is_reachable = False
-                return super().names()
+        return _below(self.path, (path for path in self.path.rglob("*") if path.is_file()))
+
+    def _first_download(self, revision: str | None) -> Path:
+        try:
+            return self._download(CONFIG_FILE, revision)
+        except EntryNotFoundError:
+            with suppress(EntryNotFoundError):
+                return self._download(ADAPTER_FILE, revision)
+            raise
+
+    def _download(self, name: str, revision: str | None) -> Path:
+        hub, cache = self._hub, self._hub.get("cache_dir")
+        path = hf_hub_download(
+            self._name,
+            str(self._subfolder / name),
+            revision=revision,
+            token=hub.get("token"),
+            cache_dir=None if cache is None else Path(cache),
+            local_files_only=hub.get("local_files_only", False),
+            force_download=hub.get("force_download", False) and name not in self._fetched,
+        )
+        self._fetched.add(name)
+        return Path(path)
 
     @contextmanager
     def _explained(self, what: str, revision: str | None) -> Iterator[None]:
@@ -103,6 +149,10 @@ class Repository(Folder):
         if _is_unreachable(error):
             # The config is asked for first, when the name may still be a mistyped path.
             where = f"{name} is not a local path, and as a hub id" if what == CONFIG_FILE else name
+            if self._hub.get("local_files_only"):
+                return (
+                    f"{where}: {what} is not cached; leave out local_files_only, or give cache_dir"
+                )
             return (
                 f"{where}: {what} is not cached and the hub can't be reached; "
                 "connect to the network, or give a local folder"
@@ -126,22 +176,22 @@ def _is_unreachable(error: BaseException) -> bool:
     return is_failure and not isinstance(error, HfHubHTTPError)  # That is an answer.
 
 
-def _first_download(name: str, revision: str | None) -> Path:
-    try:
-        return Path(hf_hub_download(name, CONFIG_FILE, revision=revision))
-    except EntryNotFoundError:
-        with suppress(EntryNotFoundError):
-            return Path(hf_hub_download(name, ADAPTER_FILE, revision=revision))
-        raise
+def _below(folder: PurePath, files: Iterable[PurePath]) -> list[str]:
+    return sorted(file.relative_to(folder).as_posix() for file in files if folder in file.parents)
 
 
-def locate(source: str | os.PathLike[str], revision: str | None) -> tuple[Folder, str | None]:
+def locate(
+    source: str | os.PathLike[str], revision: str | None, **hub: Unpack[HubOptions]
+) -> tuple[Folder, str | None]:
     """Return the place of a folder, a file or a hub id, and for a file, its name."""
+    if unknown := hub.keys() - HubOptions.__optional_keys__:
+        known = ", ".join(sorted(HubOptions.__optional_keys__))
+        raise TypeError(f"unexpected argument {min(unknown)!r}; the hub's are revision, {known}")
     path = Path(source).expanduser()
     if path.is_file():
         return Folder(path.parent), path.name
-    if path.is_dir():
-        return Folder(path), None
-    if isinstance(source, os.PathLike):
+    if not path.is_dir() and isinstance(source, str):
+        return Repository(source, revision, **hub), None
+    if not (path := path / (hub.get("subfolder") or "")).is_dir():
         raise CheckpointError(f"{path} does not exist; check its spelling")
-    return Repository(source, revision), None
+    return Folder(path), None

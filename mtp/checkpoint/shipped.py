@@ -1,5 +1,6 @@
 """The heads that come with this package."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,20 @@ from mtp.head.config import HeadConfig
 from mtp.head.folder import CONFIG_FILE
 
 SHIPPED_HEADS = Path(__file__).parent.parent / "pretrained"
+
+
+def head_for_name(model: str | os.PathLike[str]) -> Path | None:
+    """Return the folder of our head for a hub id, without using the network."""
+    if not isinstance(model, str) or Path(model).expanduser().exists():
+        return None
+    return next((p for p, config in _heads() if config.base_model.lower() == model.lower()), None)
+
+
+def head_for_checkpoint(checkpoint: Checkpoint) -> Path | None:
+    """A model on this machine is known by its embeddings, whatever it is called."""
+    if checkpoint.entry_file is None:
+        return None
+    return _matching(lambda config: stored_fingerprint(checkpoint, checkpoint.listed, config))
 
 
 def shipped_head(model: str) -> Path | None:

@@ -1,0 +1,9 @@
+"""The largest inputs that are accepted. docs/generate.md states them."""
+
+# Of a prompt or a record: about four million tokens.
+MAX_TEXT_CHARACTERS = 2**24
+MAX_DRAFT_TOKENS = 1024
+MAX_TREE_SIZE = 255
+# Within these, a logit below 10,000 stays finite in fp32 after both have scaled it.
+TEMPERATURES = (1e-30, 1e30)
+REPETITION_PENALTIES = (1e-3, 1e3)
