@@ -6,7 +6,6 @@ from pathlib import Path
 from mtp.cli.options import (
     Commands,
     add_base_options,
-    add_head_options,
     add_prompt_options,
     add_sampling_options,
     at_least,
@@ -23,9 +22,18 @@ def add_parser(commands: Commands) -> None:
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add_base_options(parser)
-    add_head_options(parser)
     add_prompt_options(parser)
     add = parser.add_argument
+    add(
+        "--head",
+        action="append",
+        default=[],
+        dest="heads",
+        metavar="HEAD",
+        help="a head folder or checkpoint (default: the model's own, or one we ship); repeat it to "
+        "compare several",
+    )
+    add("--backend", choices=["auto", "triton", "cpu", "torch"], default="auto")
     add("--batch-size", type=at_least(1), default=1, metavar="N", help="default: 1")
     add(
         "--methods",

@@ -2,8 +2,11 @@
 
 import argparse
 import json
+import math
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,7 @@ from mtp.cli.base_model import load_base
 from mtp.cli.head import find_head, how_to_train, suggest_training
 from mtp.cli.models import Models
 from mtp.cli.options import generate_options
+from mtp.data.chat import encode_prompt
 from mtp.evaluate import prompts, table
 from mtp.evaluate.comparison import WARM_UP_PROMPT, Comparison
 from mtp.evaluate.compiled import with_compilation
@@ -23,15 +27,19 @@ from mtp.evaluate.environment import environment
 from mtp.evaluate.methods import OTHER_CONVENTIONS, Method, with_head, with_transformers
 from mtp.evaluate.names import FLOAT32, OURS, MethodName
 from mtp.evaluate.summary import FORMAT_VERSION, summarise
+from mtp.files import write_text
 
 _STANDARD_OUTPUT = Path("-")
 _CONVENTIONS = [MethodName("head", (3,), convention) for convention in (None, *OTHER_CONVENTIONS)]
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+# Each writing of the results costs more than the last, so they get only this share of the time.
+_WRITING_SHARE = 0.03
 
 
 class Evaluation:
     def __init__(self, arguments: argparse.Namespace) -> None:
         """Check all that can be checked before the model loads, and then load it."""
+        arguments.head = next(iter(arguments.heads), None)
         self._arguments = arguments
         self._options = generate_options(arguments) | {"max_new_tokens": arguments.max_new_tokens}
         _check_outputs(arguments)
@@ -76,15 +84,24 @@ class Evaluation:
             names += map(MethodName.parse, ("plain", "ours", "ours:0", "lookup:3", "lookup:10"))
             if declared_layers(self.base.config.to_dict()):
                 names.append(MethodName("use_mtp"))
+            if len(arguments.heads) > 1:  # At automatic depth, timing decides what is drafted.
+                names.append(MethodName("head", (3,)))
         if arguments.assistant:
             names.append(MethodName("assistant"))
-        return list(dict.fromkeys(names))
+        return [each for name in dict.fromkeys(names) for each in self._for_each_head(name)]
+
+    def _for_each_head(self, name: MethodName) -> list[MethodName]:
+        count = len(self._arguments.heads)
+        if count < 2 or name.family not in OURS or name.numbers == (0,):
+            return [name]
+        return [replace(name, head=number) for number in range(1, count + 1)]
 
     def _our_methods(self, names: Sequence[MethodName]) -> dict[MethodName, Method]:
         arguments, methods = self._arguments, {}
         for name in names:
             base = self._plain_model() if name.variant == FLOAT32 else self.base
-            head = find_head(base, arguments)
+            source = arguments.heads[name.head - 1] if name.head else arguments.head
+            head = find_head(base, argparse.Namespace(**vars(arguments) | {"head": source}))
             self._has_head = head is not None
             if head is None and name.family == "head":
                 needy = "--conventions" if name in _CONVENTIONS and arguments.conventions else name
@@ -131,12 +148,14 @@ class Evaluation:
         with bar:
             task = bar.add_task("Warming up", total=len(self._batches))
             turn = [{"role": "user", "content": WARM_UP_PROMPT}]
-            ids = prompts.encode(self.tokenizer, turn, self._arguments.raw)
+            ids = encode_prompt(self.tokenizer, turn, raw=self._arguments.raw) or []
             comparison.warm_up([ids] * len(self._batches[0].rows))
             bar.update(task, description="Decoding", advance=0, refresh=True)
+            path, due = self._arguments.json, -math.inf
             for _ in comparison.run(self._batches):
-                if self._arguments.json not in (None, _STANDARD_OUTPUT):
-                    _write_json(self._report(comparison), self._arguments.json)
+                if path not in (None, _STANDARD_OUTPUT) and (started := time.monotonic()) >= due:
+                    write_text(path, json.dumps(self._report(comparison)) + "\n")
+                    due = started + (time.monotonic() - started) / _WRITING_SHARE
                 bar.update(task, advance=1, refresh=True)
 
     def _report(self, comparison: Comparison) -> dict[str, Any]:
@@ -144,12 +163,15 @@ class Evaluation:
         given = ("model", "revision", "head", "backend", "assistant", "load_in_4bit", "raw")
         settings = {name: getattr(arguments, name) for name in (*given, "batch_size", "seed")}
         settings |= {name: getattr(defaults, name, None) for name in _SAMPLING} | self._options
+        ranked = _CONVENTIONS if arguments.conventions else []
+        conventions = [each for name in ranked for each in self._for_each_head(name)]
         settings |= {
             **self.models.precision(),
+            "heads": arguments.heads,
             "has_head": self._has_head,
             "prompts": arguments.prompts and arguments.prompts.name,
             "sample": sum(len(batch.rows) for batch in self._batches),
-            "conventions": list(map(str, _CONVENTIONS)) if arguments.conventions else [],
+            "conventions": [str(name) for name in conventions],
         }
         names = [method.name for method in comparison.methods]
         return {
@@ -164,15 +186,18 @@ class Evaluation:
 
     def _publish(self, report: dict[str, Any]) -> None:
         arguments = self._arguments
-        table.show(report, Console(stderr=arguments.json == _STANDARD_OUTPUT))
-        if arguments.json == _STANDARD_OUTPUT:
-            print(json.dumps(report))
-        elif arguments.json:
-            _write_json(report, arguments.json)
-        if arguments.plot:
-            from mtp.evaluate.plot import draw  # matplotlib is slow to import.
+        # Files come first, as whoever reads the output may have gone. A full disk loses no figures.
+        try:
+            if arguments.json not in (None, _STANDARD_OUTPUT):
+                write_text(arguments.json, json.dumps(report) + "\n")
+            if arguments.plot:
+                from mtp.evaluate.plot import draw  # matplotlib is slow to import.
 
-            draw(report, arguments.plot)
+                draw(report, arguments.plot)
+        finally:
+            table.show(report, Console(stderr=arguments.json == _STANDARD_OUTPUT))
+            if arguments.json == _STANDARD_OUTPUT:
+                print(json.dumps(report))
 
 
 def _without_stop_strings(model: PreTrainedModel) -> PreTrainedModel:
@@ -193,11 +218,3 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
         taken.append(path.resolve())
         path.resolve().parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path.resolve().parent).close()
-
-
-def _write_json(report: dict[str, Any], path: Path) -> None:
-    """Replace the file in one step, so that it is whole whenever the run stops."""
-    path = path.resolve()
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(json.dumps(report) + "\n")
-    partial.replace(path)

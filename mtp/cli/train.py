@@ -80,7 +80,7 @@ def _amount(text: str) -> float:
 def run(arguments: argparse.Namespace) -> None:
     settings = _settings(arguments)  # First, so that the clock also counts importing torch.
 
-    from mtp.train.data import read_data
+    from mtp.data.sources import read_data
 
     next(read_data(settings.data), None)  # A mistake shows before the base has loaded.
     if arguments.dry_run:

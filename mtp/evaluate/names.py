@@ -22,6 +22,7 @@ class MethodName:
     numbers: tuple[int, ...] = ()
     variant: str | None = None  # Such as a head's convention, or a precision.
     group: str | None = None  # Ours is compared with the best of each group; by default, a family.
+    head: int | None = None  # Its place among several --head options, from 1.
 
     @classmethod
     def parse(cls, text: str) -> "MethodName":
@@ -32,4 +33,5 @@ class MethodName:
 
     def __str__(self) -> str:
         name = ":".join(map(str, (self.family, *self.numbers)))
+        name += f"@{self.head}" if self.head else ""
         return f"{name}/{self.variant}" if self.variant else name

@@ -11,6 +11,7 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from mtp.evaluate.names import FLOAT32
 from mtp.evaluate.text import conditions, printable
+from mtp.files import writing
 
 _OUR_COLOURS = ("#0b7a5b", "#56b894", "#a5dcc4", "#2f6fb3", "#8fb8e0")
 _PEER_COLOURS = (
@@ -64,7 +65,8 @@ def draw(report: Mapping[str, Any], path: Path) -> None:
     figure.supxlabel(
         f"{conditions(report)}. Whiskers are 95% intervals.", size=9, color=_FAINT, parse_math=False
     )
-    figure.savefig(path)
+    with writing(path) as staged:
+        figure.savefig(staged)
 
 
 def _draw_speed(axes: Axes, report: Mapping[str, Any], colours: Mapping[str, str]) -> None:
@@ -135,12 +137,15 @@ def _style(axes: Axes, title: str) -> None:
 def _label(name: str, settings: Mapping[str, Any]) -> str:
     """Spell a method out for a reader who hasn't seen the command."""
     name, _, variant = name.partition("/")
+    name, _, head = name.partition("@")
     family, *numbers = name.split(":")
     parts = [_FAMILIES.get(family, family)]
     if numbers:
         parts.append({"0": "drafts off", "1": "1 draft"}.get(numbers[0], f"{numbers[0]} drafts"))
     if family == "ours" and not settings["has_head"] and numbers != ["0"]:
         parts.append("no head")
+    if head:
+        parts.append(f"head {head}")
     parts += [f"{size}-grams" for size in numbers[1:]]
     parts += [_VARIANTS.get(part, part) for part in variant.split("+") if part]
     return ", ".join(parts)

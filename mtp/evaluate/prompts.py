@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from jinja2 import TemplateError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from mtp.evaluate.records import Record, read_placed_records
+from mtp.data.chat import encode_prompt
+from mtp.data.files import read_placed_records
+from mtp.data.records import Message, Record
 
 _BUILT_IN = Path(__file__).with_name("prompts.jsonl")  # Model-written.
 # Beside other tasks, Spec-Bench counts MT-Bench's categories as one.
@@ -23,7 +24,8 @@ _MT_BENCH = {
 class Prompt:
     number: int  # Its place in the file, from 1.
     category: str
-    messages: tuple[dict[str, str], ...]
+    messages: tuple[Message, ...]
+    tools: tuple[Message, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -44,16 +46,16 @@ def read_prompts(path: Path | None) -> list[Prompt]:
             category = "conversation"
         if not (messages := _up_to_the_question(record)):
             raise ValueError(f"{where}, has no user's turn; add one, or remove it")
-        prompts.append(Prompt(number, category, messages))
+        prompts.append(Prompt(number, category, messages, record.tools))
     return prompts
 
 
-def _up_to_the_question(record: Record) -> tuple[dict[str, str], ...]:
-    """End with the user's last turn, or with the first of a list that has no answers."""
+def _up_to_the_question(record: Record) -> tuple[Message, ...]:
+    """End with the last turn of the user or a tool, or the first of a list that has no answers."""
     if record.text is not None:
         return ({"role": "user", "content": record.text},)
     roles = [message["role"] for message in record.messages]
-    ends = [index + 1 for index, role in enumerate(roles) if role == "user"] or [0]
+    ends = [index + 1 for index, role in enumerate(roles) if role in ("user", "tool")] or [0]
     return record.messages[: ends[0 if record.are_turns and "assistant" not in roles else -1]]
 
 
@@ -72,20 +74,7 @@ def sample(prompts: Iterable[Prompt], count: int) -> list[Prompt]:
 def encode(
     tokenizer: PreTrainedTokenizerBase, messages: Sequence[Mapping[str, str]], raw: bool = False
 ) -> list[int]:
-    """Put `messages` in the chat template, or join them if `raw` or if there is none."""
-    if raw or tokenizer.chat_template is None:
-        return list(tokenizer.encode("\n\n".join(message["content"] for message in messages)))
-    try:
-        text = tokenizer.apply_chat_template(
-            [dict(message) for message in messages], tokenize=False, add_generation_prompt=True
-        )
-    except TemplateError as error:
-        roles = ", ".join(message["role"] for message in messages)
-        raise ValueError(
-            f"the model's chat template refuses the turns {roles} ({error}); change them, or "
-            "pass --raw"
-        ) from error
-    return list(tokenizer.encode(str(text), add_special_tokens=False))
+    return encode_prompt(tokenizer, messages, raw=raw) or []
 
 
 def context_length(base: PreTrainedModel) -> int | None:
@@ -100,14 +89,17 @@ def batches(
     longest: int | None = None,
 ) -> list[Batch]:
     """Fill batches from one category each, and mix the prompts that are left over."""
-    ids = {prompt.number: encode(tokenizer, prompt.messages, raw) for prompt in prompts}
-    fitting = [p for p in prompts if longest is None or len(ids[p.number]) <= longest]
+    encoded = (
+        (p.number, encode_prompt(tokenizer, p.messages, p.tools, raw, longest)) for p in prompts
+    )
+    ids = {number: tokens for number, tokens in encoded if tokens is not None}
+    fitting = [prompt for prompt in prompts if prompt.number in ids]
     if not fitting:
         raise ValueError(
             "no prompt leaves room for the new tokens in the model's context; lower "
             "--max-new-tokens, or give shorter prompts"
         )
-    if left_out := ids.keys() - {prompt.number for prompt in fitting}:
+    if left_out := {prompt.number for prompt in prompts} - ids.keys():
         warnings.warn(
             "These prompts leave no room for the new tokens in the model's context, and are left "
             f"out: {', '.join(map(str, sorted(left_out)))}.",
@@ -135,7 +127,7 @@ def encoded_sample(
 ) -> list[tuple[str, list[int]]]:
     """Return the category and token ids of each prompt that `mtp eval` would choose."""
     chosen = sample(read_prompts(path), count)
-    return [(prompt.category, encode(tokenizer, prompt.messages, raw)) for prompt in chosen]
+    return [(p.category, encode_prompt(tokenizer, p.messages, p.tools, raw) or []) for p in chosen]
 
 
 def _by_category(prompts: Iterable[Prompt]) -> dict[str, list[Prompt]]:

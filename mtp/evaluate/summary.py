@@ -28,10 +28,12 @@ def summarise(runs: Sequence[Run], names: Sequence[MethodName], is_greedy: bool)
             "against_no_drafts": _against_no_drafts(runs, names),
         }
 
-    categories = dict.fromkeys(run["category"] for run in runs)
+    categories: dict[str, list[Run]] = {}
+    for run in runs:
+        categories.setdefault(run["category"], []).append(run)
     return {
         "overall": group(runs),
-        "categories": {c: group([run for run in runs if run["category"] == c]) for c in categories},
+        "categories": {name: group(its_runs) for name, its_runs in categories.items()},
     }
 
 

@@ -1,5 +1,6 @@
 """A report in the terminal."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -75,6 +76,7 @@ def _notes(report: Mapping[str, Any]) -> Iterator[str]:
         ranked = sorted(names, key=per_pass.__getitem__, reverse=True)
         ranking = ", ".join(f"{name} {per_pass[name]:.3f}" for name in ranked)
         yield f"Conventions by tokens per pass, best first: {ranking}."
+    yield from _heads(overall["methods"], report["settings"]["heads"])
     for name, figures in overall["methods"].items():
         if numbers := figures["differing_prompts"]:
             advice = "" if report["settings"]["dtype"] == "float32" else " Try --dtype float32."
@@ -87,6 +89,20 @@ def _notes(report: Mapping[str, Any]) -> Iterator[str]:
     if not report["complete"]:
         planned = report["settings"]["sample"]
         yield f"Stopped early, after {overall['prompts']} of {planned} prompts."
+
+
+def _heads(methods: Mapping[str, Any], heads: list[str]) -> Iterator[str]:
+    """Rank several heads under each method that ran them all."""
+    rates: dict[str, list[tuple[float, str]]] = {}
+    for name, figures in methods.items():
+        if number := re.search(r"@(\d+)", name):
+            label = f"{number[0]} {heads[int(number[1]) - 1]}"
+            rates.setdefault(name.replace(number[0], ""), []).append(
+                (figures["tokens_per_pass"], label)
+            )
+    for method, ranked in rates.items():
+        ranking = ", ".join(f"{label} {rate:.3f}" for rate, label in sorted(ranked, reverse=True))
+        yield f"Heads by tokens per pass under {method}, best first: {ranking}."
 
 
 def _targets(methods: Mapping[str, Any]) -> Iterator[str]:

@@ -7,7 +7,7 @@ from operator import eq
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from mtp.evaluate.records import Record
+from mtp.data.records import Record
 from mtp.train.corpus import Text
 
 ROW_TOKENS = 2048

@@ -11,8 +11,8 @@ from filelock import FileLock, Timeout
 from transformers import PreTrainedModel
 
 from mtp.checkpoint.identity import same_fingerprint
+from mtp.data.sources import address
 from mtp.head.config import HeadConfig
-from mtp.train.data import address
 from mtp.train.settings import Settings
 from mtp.train.storage import write_json
 from mtp.train.team import Team

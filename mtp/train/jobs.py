@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
 
-from mtp.evaluate.records import Record
+from mtp.data.records import Record
 from mtp.train.author import Author
 from mtp.train.corpus import Text
 from mtp.train.dialogue import Dialogues

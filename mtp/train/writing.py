@@ -7,10 +7,10 @@ from pathlib import Path
 from rich.progress import Progress
 from transformers import PreTrainedTokenizerBase
 
+from mtp.data.sources import read_data
 from mtp.head.config import HeadConfig
 from mtp.train.author import Author
 from mtp.train.corpus import STATE_DTYPE, Shard, write_shard
-from mtp.train.data import read_data
 from mtp.train.dialogue import Dialogues
 from mtp.train.encoding import Encoder
 from mtp.train.jobs import Job, data_jobs, plan_shards, scripted_jobs

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import mtp
+from mtp.cli import evaluation
 from mtp.cli.answer import encode_prompt
 from mtp.cli.main import main
 from mtp.evaluate import methods
@@ -206,3 +207,38 @@ def test_a_stored_way_of_decoding_is_overridden(guessable, opinionated, evaluate
     (run,) = evaluate(*opinionated, *words)["runs"]
     texts = [trial["texts"] for trial in run["trials"].values()]
     assert texts == [expected["trials"]["plain"]["texts"]] * 4
+
+
+def test_several_heads_are_ranked(guessable, evaluate, tmp_path, capsys):
+    head = mtp.load_head(tiny.load_base(guessable[0]), guessable[2])
+    head.final_gain.neg_()
+    head.save_pretrained(tmp_path / "poor")
+    words = [guessable[0], "--head", tmp_path / "poor", *guessable[1:]]
+    figures = evaluate(*words, "--methods", "ours:0,head:3")["overall"]["methods"]
+    assert list(figures) == ["ours:0", "head:3@1", "head:3@2"]
+    assert figures["head:3@1"]["tokens_per_pass"] == 1 < figures["head:3@2"]["tokens_per_pass"]
+    assert f"under head:3, best first: @2 {guessable[2]} " in capsys.readouterr().out
+
+
+def test_rewriting_the_results_takes_a_small_share_of_the_time(guessable, evaluate, monkeypatch):
+    now, sizes, write = [0.0], [], evaluation.write_text
+
+    def slowly(path, text):
+        now[0] += 1
+        sizes.append(len(json.loads(text)["runs"]))
+        write(path, text)
+
+    monkeypatch.setattr(evaluation.time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(evaluation, "write_text", slowly)
+    evaluate(*guessable, "--methods", "plain")
+    assert sizes == [1, 4]
+
+
+def test_files_are_written_though_the_reader_has_gone(guessable, evaluate, tmp_path, monkeypatch):
+    def gone(*_):
+        raise OSError("the pipe is closed")
+
+    monkeypatch.setattr(evaluation.table, "show", gone)
+    words = ["--methods", "plain", "--sample", 1, "--plot", tmp_path / "a.svg"]
+    assert evaluate(*guessable, *words, status=1)["complete"]
+    assert "</svg>" in (tmp_path / "a.svg").read_text()

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from mtp.evaluate.prompts import Prompt, batches, encode, read_prompts, sample
+from mtp.data.chat import encode_prompt
+from mtp.evaluate.prompts import Prompt, batches, read_prompts, sample
 from tests import tiny
 
 MT_BENCH = [
@@ -40,9 +41,11 @@ def test_mt_bench_is_one_task_only_beside_others(tmp_path):
     assert [p.category for p in saved(tmp_path, rows[7:])] == ["humanities", "qa"]
 
 
-@pytest.mark.parametrize(("roles", "kept"), [("uu", 2), ("sua", 2), ("uaua", 3), ("uuau", 4)])
+@pytest.mark.parametrize(
+    ("roles", "kept"), [("uu", 2), ("sua", 2), ("uaua", 3), ("uuau", 4), ("uata", 3)]
+)
 def test_a_conversation_ends_at_its_question(tmp_path, roles, kept):
-    names = {"s": "system", "u": "user", "a": "assistant"}
+    names = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
     messages = [{"role": names[role], "content": str(n)} for n, role in enumerate(roles)]
     (prompt,) = saved(tmp_path, [{"messages": messages}])
     assert list(prompt.messages) == messages[:kept]
@@ -73,4 +76,27 @@ def test_a_template_that_refuses_a_role_is_explained():
     tokenizer = tiny.byte_tokenizer()
     tokenizer.chat_template = "{{ raise_exception('No system role') }}"
     with pytest.raises(ValueError, match=r"refuses the turns system \(No system role"):
-        encode(tokenizer, [{"role": "system", "content": "a"}])
+        encode_prompt(tokenizer, [{"role": "system", "content": "a"}])
+
+
+def test_tools_reach_the_template(tmp_path):
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.chat_template = "{{ tools[0].name }}{{ messages[0].content }}"
+    (batch,) = batches(saved(tmp_path, [{"prompt": "?", "tools": [{"name": "add"}]}]), tokenizer)
+    assert tokenizer.decode(batch.rows[0]) == "add?"
+
+
+def test_only_the_start_of_a_prompt_past_the_limit_is_tokenised(monkeypatch):
+    tokenizer, sizes = tiny.byte_tokenizer(), []
+    encode = tokenizer.encode
+    monkeypatch.setattr(tokenizer, "encode", lambda t, **o: sizes.append(len(t)) or encode(t, **o))
+
+    def tokens(text, limit):
+        return encode_prompt(tokenizer, [{"role": "user", "content": text}], raw=True, limit=limit)
+
+    assert tokens("a" * 10**6, 100) is None
+    assert sum(sizes) < 2000
+    assert tokens("a" * 101, 100) is None
+    assert tokens("a" * 100, 100) == encode("a" * 100)
+    tokenizer.add_tokens(["a" * 50])
+    assert len(tokens("a" * 5000, 100)) == 100

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from mtp.evaluate.records import record_from
+from mtp.data.records import record_from
+from mtp.data.sources import read_data
 from mtp.train import jobs
-from mtp.train.data import read_data
 from mtp.train.encoding import Encoder
 from mtp.train.loss import distillation_loss
 from mtp.train.start import new_head

@@ -1,10 +1,15 @@
+import bz2
 import gzip
 import json
+import lzma
 import tracemalloc
 
 import pytest
+import yaml
 
-from mtp.evaluate.records import Record, read_records, record_from
+from mtp.data.files import read_records
+from mtp.data.records import Record, record_from
+from mtp.limits import MAX_TEXT_CHARACTERS
 
 
 def chat(*pairs, category=None):
@@ -63,6 +68,16 @@ def test_spellings(value, record):
         ("a.csv", TABLE.replace("\n", "\r\n").encode("utf-8-sig")),
         ("a.csv", 'sep=;\nMine\ncategory;prompt\na;"Café, ""au""\nlait;"\nb;Tea'.encode()),
         ("a.tsv", 'prompt\tcategory\n"Café, ""au""\nlait;"\ta\nTea\tb\n'.encode("utf-16")),
+        ("a.txt", 'prompt\tcategory\r\n"Café, ""au""\nlait;"\ta\r\nTea\tb\r\n'.encode("utf-16")),
+        ("a.csv", f"Question\n{TABLE}".encode()),
+        ("a.csv", f"Question,,\nExported today,,\n,,\n{TABLE}".encode()),
+        ("a.csv", f"```csv\n{TABLE}```\n".encode()),
+        ("a.csv.xz", lzma.compress(TABLE.encode())),
+        ("a.jsonl", bz2.compress(LINES.encode())),
+        ("a.jsonl.gz", LINES.encode()),
+        ("a.jsonl", LINES.replace("}", ', "x": NaN},').replace("\n", "\n\ufeff").encode()),
+        ("a.yaml", yaml.dump(ROWS).encode()),
+        ("a.yml", yaml.dump({"prompts": ROWS}, allow_unicode=True).encode()),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -77,8 +92,20 @@ def test_formats(tmp_path, name, data):
         ("a.txt", "One\r\n\r\n  Two\u2028too", [Record(text="One"), Record(text="  Two\u2028too")]),
         ("a.csv", "prompt\nOne, two\n", [chat(("user", "One, two"))]),
         ("a.jsonl", (json.dumps(EXCHANGE.messages) + "\n") * 2, [EXCHANGE] * 2),
+        (
+            "a.csv",
+            "prompt\nWhy, question\nTwo",
+            [chat(("user", "Why, question")), chat(("user", "Two"))],
+        ),
+        (
+            "a.txt",
+            'Prompt\n"One\nmore"\nA, b',
+            [chat(("user", "One\nmore")), chat(("user", "A, b"))],
+        ),
+        ("a.txt", "- One\n- Two", [Record(text="- One"), Record(text="- Two")]),
+        ("a.txt", "Say it, question\nWhy?", [Record(text="Say it, question"), Record(text="Why?")]),
+        ("a.yaml", "- yes\n- 1.10\n", [Record(text="yes"), Record(text="1.10")]),
     ],
-    ids=["lines", "one column", "bare conversations"],
 )
 def test_bare_forms(tmp_path, name, text, records):
     (tmp_path / name).write_bytes(text.encode())
@@ -109,6 +136,17 @@ def test_bare_forms(tmp_path, name, text, records):
         ("a.json", '{"columns": ["id", "prompt"], "data": [["1", "A"]]}', 'orient="records"'),
         ("a.tsv", 'prompt\tid\n"Open\t1\nB\t2\nHe is 6"\t3\n', "line 2, opens a quote that would"),
         ("a.tsv", 'prompt\tid\n"Open\t1\nB\t2\n\t3\n', "line 4, has no text"),
+        ("a.csv", "prompt,id,Prompt\nA,1,B\n", "line 1, has 2 columns called `prompt`"),
+        ("a.txt", "id,prompt\n1,Hello\n", "line 1, looks like a table's header"),
+        ("a.txt", "# Mine\n- prompt: Hello\n", "looks like YAML"),
+        ("a.yaml", "- prompt: A\n- body: B\n", "line 2, has no text"),
+        ("a.yaml", "- a: [\n", "not valid YAML"),
+        ("a.yaml", "- &a [*a]\n", "not valid YAML"),
+        pytest.param("a.csv", "turns\n" + '"[""a"",' + "[" * 50_000 + '"', "line 2", id="open"),
+        pytest.param("a.csv", "turns\n\"['a'," + "-" * 50_000 + '1]"', "line 2", id="signs"),
+        pytest.param(
+            "a.jsonl", '{"turns":' + "[" * 900 + "1" + "]" * 900 + "}", "line 1", id="deep"
+        ),
     ],
 )
 def test_a_bad_line_is_named(tmp_path, name, text, message):
@@ -145,3 +183,40 @@ def test_an_array_on_one_line_streams(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < size / 5
+
+
+def test_a_title_above_a_lone_column_is_named(tmp_path):
+    (tmp_path / "a.csv").write_text("Question\nprompt\nHello\n")
+    with pytest.warns(UserWarning, match="Line 1 is taken for a title"):
+        assert list(read_records(tmp_path / "a.csv")) == [chat(("user", "Hello"))]
+
+
+def test_a_cut_archive_is_named(tmp_path):
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(LINES.encode())[:-12])
+    with pytest.raises(ValueError, match="cut short"):
+        list(read_records(tmp_path / "a.jsonl.gz"))
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.txt", "a\n"), ("a.json", '\n{"prompt": "')])
+def test_reading_stops_at_the_limit_of_a_record(tmp_path, name, start):
+    # The bad byte shows whether reading went on.
+    data = start.encode() + b"a" * (MAX_TEXT_CHARACTERS + 200_000) + b"\xff"
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(ValueError, match="line 2, starts a record of over 16,777,216 characters"):
+        list(read_records(tmp_path / name))
+
+
+@pytest.mark.parametrize("spell", [lambda value: value, json.dumps], ids=["objects", "cells"])
+def test_tools_their_calls_and_reasoning_are_kept(spell):
+    def messages(arguments, result):
+        call = {"id": "1", "function": {"name": "add", "arguments": arguments}}
+        return [
+            {"role": "user", "content": "1 + 2?"},
+            {"role": "assistant", "content": "", "tool_calls": [call], "reasoning_content": "Hm"},
+            {"role": "tool", "content": result, "tool_call_id": "1", "name": "add"},
+        ]
+
+    tools = [{"type": "function", "function": {"name": "add"}}]
+    given = {"messages": spell(messages(spell({"a": 1}), spell({"sum": 3}))), "tools": spell(tools)}
+    expected = Record(tuple(messages({"a": 1}, '{"sum": 3}')), tools=tuple(tools))
+    assert record_from(given, "row 1") == expected

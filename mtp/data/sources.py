@@ -7,11 +7,14 @@ from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
-from mtp.evaluate.files import is_plain_text
-from mtp.evaluate.records import Record, read_records, read_texts, record_from
+from mtp.data.files import read_records
+from mtp.data.records import Record, record_from
 
 _TABLE_SUFFIXES = (".arrow", ".parquet")
-_FILE_SUFFIXES = (*_TABLE_SUFFIXES, ".csv", ".gz", ".json", ".jsonl", ".ndjson", ".tsv", ".txt")
+_FILE_SUFFIXES = (
+    *(*_TABLE_SUFFIXES, ".csv", ".json", ".jsonl", ".ndjson", ".tsv", ".txt", ".yaml", ".yml"),
+    *(".bz2", ".gz", ".xz", ".zst"),
+)
 _NAME = re.compile(r"(?P<name>.+?)(?::(?P<subset>[^:@/\\]+))?(?:@(?P<split>\w+))?", re.DOTALL)
 
 
@@ -41,7 +44,7 @@ def _read(source: str) -> Iterator[Record]:
     if not name or (looks_local and not path.exists()):
         raise FileNotFoundError(f"--data {source} does not exist; check its spelling")
     if path.is_file() and path.suffix.lower() not in _TABLE_SUFFIXES:
-        return _running_text(path) if is_plain_text(path) else read_records(path)
+        return read_records(path, running_text=True)  # Lines are too short to learn from.
     if find_spec("datasets") is None:
         raise ValueError(
             f"--data {source} is no text, CSV or JSON file, and a data set needs the datasets "
@@ -49,12 +52,6 @@ def _read(source: str) -> Iterator[Record]:
         )
     rows = _rows(source, path if path.exists() else name, subset, split)
     return (record_from(row, f"{source}, row {number}") for number, row in enumerate(rows, 1))
-
-
-def _running_text(path: Path) -> Iterator[Record]:
-    """A plain file's lines alone would be too short to learn from."""
-    next(read_records(path))  # It refuses JSON under this name.
-    yield from (Record(text=text) for text in read_texts(path) if text.strip())
 
 
 def _rows(source: str, name: Path | str, subset: str | None, split: str | None) -> Iterator[Any]:

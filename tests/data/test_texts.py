@@ -2,7 +2,7 @@ import gzip
 
 import pytest
 
-from mtp.evaluate.records import read_texts
+from mtp.data.files import read_texts
 
 LINES = '{"id": "x1", "text": "café"}\n\n{"messages": [{"role": "user", "content": "tea"}]}\n'
 
@@ -41,3 +41,12 @@ def test_refusals(tmp_path, name, data, message):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(ValueError, match=message):
         list(read_texts(tmp_path / name))
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.json"])
+def test_a_long_text_comes_in_pieces(tmp_path, name):
+    text = "some words " * 30_000
+    (tmp_path / name).write_text(text if name == "a.txt" else f'"{text}"')
+    pieces = list(read_texts(tmp_path / name))
+    assert "".join(pieces) == text
+    assert max(map(len, pieces)) <= 2**16
