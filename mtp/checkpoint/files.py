@@ -3,12 +3,12 @@
 import os
 from functools import cached_property
 from pathlib import PureWindowsPath
-from typing import Any
+from typing import Any, Unpack
 
 from torch import Tensor
 
 from mtp.checkpoint.formats import TensorInfo, WeightsFile, is_pickle, open_weights, read_json
-from mtp.checkpoint.location import ADAPTER_FILE, Repository, locate
+from mtp.checkpoint.location import ADAPTER_FILE, HubOptions, Repository, locate
 from mtp.errors import CheckpointError
 from mtp.head.folder import CONFIG_FILE, WEIGHTS_FILE
 
@@ -26,9 +26,11 @@ _ENTRY_FILES = (
 class Checkpoint:
     """A folder, a single file or a hub id."""
 
-    def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
+    def __init__(
+        self, source: str | os.PathLike[str], revision: str | None = None, **hub: Unpack[HubOptions]
+    ) -> None:
         self.source = os.fspath(source)
-        self.folder, self._only_file = locate(source, revision)
+        self.folder, self._only_file = locate(source, revision, **hub)
         # The name under which transformers and vLLM load the whole model.
         is_local = not isinstance(self.folder, Repository)
         self.model = str(self.folder.path) if is_local else self.source

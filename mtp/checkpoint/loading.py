@@ -3,17 +3,19 @@
 import os
 import warnings
 from dataclasses import replace
+from functools import partial
+from typing import Unpack
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from mtp.checkpoint.base import fields_from_base, final_norm, shared_matrices
-from mtp.checkpoint.files import Checkpoint
+from mtp.checkpoint.finding import find_for_base
 from mtp.checkpoint.identity import Kinship, compare, fingerprint
-from mtp.checkpoint.layout import Layout, NoHeadError, empty_head, find_layout, no_head
+from mtp.checkpoint.layout import Layout, empty_head, find_layout
+from mtp.checkpoint.location import HubOptions
 from mtp.checkpoint.reading import read_layout, stored_embeddings
-from mtp.checkpoint.settings import declared_layers, folder_config
-from mtp.checkpoint.shipped import head_for_embeddings
+from mtp.checkpoint.settings import folder_config
 from mtp.errors import CheckpointError
 from mtp.head.module import Head
 from mtp_kernels.backend import Backend, resolve_backend
@@ -26,13 +28,21 @@ def load_head(
     convention: str | None = None,
     *,
     revision: str | None = None,
+    **hub: Unpack[HubOptions],
 ) -> Head:
     """Load a head that shares the storage of `base`'s embeddings and output layer.
 
-    `source` is a head folder, or a checkpoint with a head in it: a folder, a file or a hub id,
-    at `revision`. Without it, the head comes from the base's own checkpoint, or else from this
-    package. `convention` is "ernie" or "vllm-legacy", and overrides what the head's config says.
+    `source` is a head folder, a bundle, or a model or an adapter that has a head: a folder, a file
+    or a hub id, at `revision`. Without it, the head is the base's own, or else one that we ship.
+    `convention` is "ernie" or "vllm-legacy", and overrides what the head's config says. `token`,
+    `cache_dir`, `local_files_only`, `force_download` and `subfolder` are as in `from_pretrained`.
     """
+    if not isinstance(base, nn.Module):
+        shown = repr(os.fspath(base)) if isinstance(base, str | os.PathLike) else "HEAD"
+        raise TypeError(
+            f"load_head takes the loaded model first, got {type(base).__name__}; call "
+            f"mtp.load_head(AutoModelForCausalLM.from_pretrained(MODEL), {shown})"
+        )
     embeddings, output = (matrix.detach() for matrix in shared_matrices(base))
     if backend != "auto":  # That can't fail, and would compile kernels that may not be needed.
         resolve_backend(backend, output)
@@ -41,9 +51,11 @@ def load_head(
             f"the base has {len(embeddings)} embeddings and {len(output)} logits; "
             "make them agree with base.resize_token_embeddings"
         )
-    layout = _find(base, (embeddings, output), source, revision)
+    fields = fields_from_base(base, (embeddings, output))
+    read = partial(find_layout, base_fields=fields, base_type=base.config.model_type)
+    layout = find_for_base(base, embeddings, source, revision, read, **hub)
     where = layout.checkpoint.source
-    _check_base(layout, embeddings, output)
+    check_base(layout, embeddings, output)
     config = replace(layout.config.with_convention(convention), vocab_size=len(output))
     stored = read_layout(layout, output)
     _warn_of_adapters(base)
@@ -62,38 +74,6 @@ def load_head(
     return head
 
 
-def _find(
-    base: PreTrainedModel,
-    matrices: tuple[Tensor, Tensor],
-    source: str | os.PathLike[str] | None,
-    revision: str | None,
-) -> Layout:
-    is_promised = bool(declared_layers(base.config.to_dict()))
-    if source is None and not is_promised:
-        source = head_for_embeddings(matrices[0])
-    if source is None:
-        checkpoint = _own_checkpoint(base, revision, is_promised)
-    else:
-        checkpoint = Checkpoint(source, revision)
-    try:
-        return find_layout(checkpoint, fields_from_base(base, matrices), base.config.model_type)
-    except NoHeadError:
-        is_promised = is_promised or bool(declared_layers(checkpoint.config))
-        raise no_head(checkpoint.source, is_promised, base.name_or_path or "MODEL") from None
-
-
-def _own_checkpoint(base: PreTrainedModel, revision: str | None, is_promised: bool) -> Checkpoint:
-    if not (name := base.name_or_path):
-        raise no_head("this model", is_promised, "MODEL")
-    try:
-        return Checkpoint(name, revision or getattr(base.config, "_commit_hash", None))
-    except CheckpointError as error:
-        raise CheckpointError(
-            f"can't look for a head in the base's own checkpoint: {error}. Or name a head with "
-            "mtp.load_head(base, HEAD), which `mtp train` can make"
-        ) from error
-
-
 def _kinship(layout: Layout, embeddings: Tensor) -> tuple[Kinship, int]:
     """Compare the base with the one that the head was made for, and give that one's vocabulary."""
     config = layout.config
@@ -107,7 +87,7 @@ def _kinship(layout: Layout, embeddings: Tensor) -> tuple[Kinship, int]:
     return compare(fingerprint(stored, common), embeddings, common), len(stored)
 
 
-def _check_base(layout: Layout, embeddings: Tensor, output: Tensor) -> None:
+def check_base(layout: Layout, embeddings: Tensor, output: Tensor) -> None:
     where, config = layout.checkpoint.source, layout.config
     kinship, made_for = _kinship(layout, embeddings)
     vocab_size, hidden_size = output.shape

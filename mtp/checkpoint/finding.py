@@ -1,0 +1,105 @@
+"""The head that a name stands for. `load_head` and every command find theirs here."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Unpack
+
+from torch import Tensor
+
+from mtp.checkpoint.files import Checkpoint
+from mtp.checkpoint.layout import Layout, NoHeadError, find_layout, no_head
+from mtp.checkpoint.location import HubOptions
+from mtp.checkpoint.settings import declared_layers
+from mtp.checkpoint.shipped import head_for_checkpoint, head_for_embeddings, head_for_name
+from mtp.errors import CheckpointError
+from mtp.head.folder import CONFIG_FILE, WEIGHTS_FILE
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+BUNDLED_HEAD = "mtp_head"
+
+Source = str | os.PathLike[str]
+Reader = Callable[[Checkpoint], Layout]
+
+
+def find_head(
+    source: Source,
+    revision: str | None = None,
+    read: Reader = find_layout,
+    **hub: Unpack[HubOptions],
+) -> Layout:
+    """Find the head of a head folder, a bundle, a model, or an adapter's base.
+
+    A model's is the one in its checkpoint, or else the one that we ship for it.
+    """
+    if shipped := head_for_name(source):
+        return read(Checkpoint(shipped))
+    checkpoint = Checkpoint(source, revision, **hub)
+    if adapter := checkpoint.adapter:
+        if shipped := head_for_name(base := adapter["base_model_name_or_path"]):
+            return read(Checkpoint(shipped))
+        checkpoint = Checkpoint(base, adapter.get("revision"), **hub | {"subfolder": None})
+    return _in_model(checkpoint, read)
+
+
+def find_for_base(
+    base: "PreTrainedModel",
+    embeddings: Tensor,
+    source: Source | None,
+    revision: str | None,
+    fitted: Reader,
+    **hub: Unpack[HubOptions],
+) -> Layout:
+    """Find the head that `source` stands for, or without one, the loaded base's own."""
+    name, is_promised = base.name_or_path, bool(declared_layers(base.config.to_dict()))
+
+    def read(checkpoint: Checkpoint) -> Layout:
+        try:
+            return fitted(checkpoint)
+        except NoHeadError:
+            is_lost = is_promised or bool(declared_layers(checkpoint.config))
+            raise no_head(checkpoint.source, is_lost, name or "MODEL") from None
+
+    if source is not None:
+        return find_head(source, revision, read, **hub)
+    revision = revision or getattr(base.config, "_commit_hash", None)
+    # The weights in memory tell this even if the base's checkpoint is gone, or out of reach.
+    if not is_promised and (shipped := head_for_embeddings(embeddings)):
+        own = None
+        if name and not head_for_name(name):
+            with suppress(CheckpointError):
+                own = Checkpoint(name, revision, **hub)
+        return read((own and _bundled(own)) or Checkpoint(shipped))
+    if not name:
+        raise no_head("this model", is_promised, "MODEL")
+    try:
+        own = Checkpoint(name, revision, **hub)
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"can't look for a head in the base's own checkpoint: {error}. Or name a head with "
+            "mtp.load_head(base, HEAD), which `mtp train` can make"
+        ) from error
+    return find_head(name, revision, read, **hub) if own.adapter else _in_model(own, read)
+
+
+def _in_model(checkpoint: Checkpoint, read: Reader) -> Layout:
+    if bundled := _bundled(checkpoint):
+        return read(bundled)
+    try:
+        return read(checkpoint)
+    except NoHeadError:
+        if declared_layers(checkpoint.config) or not (shipped := head_for_checkpoint(checkpoint)):
+            raise
+        return read(Checkpoint(shipped))
+
+
+def _bundled(checkpoint: Checkpoint) -> Checkpoint | None:
+    folder, is_one_file = checkpoint.folder, Path(checkpoint.source).expanduser().is_file()
+    if is_one_file or not folder.has(f"{BUNDLED_HEAD}/{CONFIG_FILE}"):
+        return None
+    for name in (CONFIG_FILE, WEIGHTS_FILE):
+        folder.fetch(f"{BUNDLED_HEAD}/{name}")
+    return Checkpoint(folder.path / BUNDLED_HEAD)
