@@ -1,22 +1,24 @@
 """`mtp generate`."""
 
 import argparse
+import codecs
 import json
 import sys
 import warnings
 from contextlib import suppress
-from functools import partial
-from typing import Literal
+from typing import BinaryIO
 
 from mtp.cli.options import (
     Commands,
     add_base_options,
     add_completion_options,
-    add_head_options,
+    add_drafting_options,
     add_sampling_options,
-    at_least,
     generate_options,
 )
+from mtp.limits import MAX_TEXT_CHARACTERS
+
+_CHUNK_BYTES = 2**20
 
 
 def add_parser(commands: Commands) -> None:
@@ -33,21 +35,11 @@ def add_parser(commands: Commands) -> None:
     add("--system", metavar="TEXT", help="a system prompt")
     add_completion_options(parser, max_new_tokens=256)
     add("--stop", type=_stop, action="append", metavar="TEXT", help="end after TEXT; repeatable")
-    add_head_options(parser)
-    add_size = partial(
-        parser.add_mutually_exclusive_group().add_argument, type=_size, default="auto", metavar="N"
-    )
-    add_size("--tree-size", help="the most drafts in a pass (default: auto, as many as pay)")
-    add_size("--num-draft-tokens", help="draft a chain of this length, and no tree")
-    add("--no-lookup", action="store_true", help="draft with the head alone, if there is one")
+    add_drafting_options(parser)
     add("--compare", action="store_true", help="decode plainly too, and compare text and speed")
     add("--json", action="store_true", help="print one JSON object")
     add_sampling_options(parser, seed=None)
     parser.set_defaults(run=run)
-
-
-def _size(text: str) -> int | Literal["auto"]:
-    return "auto" if text == "auto" else at_least(0)(text)
 
 
 def _stop(text: str) -> str:
@@ -93,11 +85,25 @@ def _prompt(argument: str | None) -> str:
     if argument is not None and argument != "-":
         return argument
     has_input = sys.stdin is not None and (argument == "-" or not sys.stdin.isatty())
-    data = sys.stdin.buffer.read() if has_input else b""
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = _read(sys.stdin.buffer) if has_input else ""
     except UnicodeDecodeError as error:
         raise ValueError("standard input is not valid UTF-8; convert it, with iconv say") from error
     if not text.strip():
         raise ValueError("there is no prompt; give one after the model, or on standard input")
     return text.replace("\r\n", "\n").removesuffix("\n")  # As `echo` and editors end a text.
+
+
+def _read(stream: BinaryIO) -> str:
+    data = stream.read(_CHUNK_BYTES)
+    decoder = codecs.getincrementaldecoder(json.detect_encoding(data))()
+    pieces: list[str] = []
+    while data:
+        pieces.append(decoder.decode(data))
+        if sum(map(len, pieces)) > MAX_TEXT_CHARACTERS:
+            raise ValueError(
+                f"the prompt has over {MAX_TEXT_CHARACTERS:,} characters, which is the limit; "
+                "send a part of it"
+            )
+        data = stream.read(_CHUNK_BYTES)
+    return "".join(pieces) + decoder.decode(b"", final=True)

@@ -6,6 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from importlib.metadata import PackageNotFoundError, version
 
 from mtp.cli import eval, extract, generate, graft, inspect, train, vllm_config
 from mtp.evaluate.text import printable
@@ -13,10 +14,20 @@ from mtp.evaluate.text import printable
 _COMMANDS = (generate, eval, train, inspect, extract, graft, vllm_config)
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        try:
+            print(f"fused-mtp {version('fused-mtp')}")
+        except PackageNotFoundError:
+            print("fused-mtp, from a checkout that isn't installed")
+        parser.exit()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="mtp", description="Multi-token prediction: the same text from a model, sooner."
     )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for command in _COMMANDS:
         command.add_parser(commands)
@@ -38,7 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         if not isinstance(error, OutOfMemoryError):
             raise
-        print("mtp: error: the device is out of memory; try --load-in-4bit", file=sys.stderr)
+        remedy = "try --device-map auto, or --load-in-4bit for a dense model"
+        print(f"mtp: error: the device is out of memory; {remedy}", file=sys.stderr)
         return 1
     except KeyboardInterrupt as interrupt:
         print("\nmtp: interrupted", *interrupt.args, sep="; ", file=sys.stderr)

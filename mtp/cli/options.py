@@ -4,59 +4,113 @@ import argparse
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
+
+from mtp.limits import MAX_DRAFT_TOKENS, MAX_TREE_SIZE, REPETITION_PENALTIES, TEMPERATURES
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+DTYPES = ("float32", "bfloat16", "float16")
 
 
-def at_least(minimum: int) -> Callable[[str], int]:
-    """Return an argument type for whole numbers from `minimum` up."""
+def at_least(minimum: int, most: int | None = None) -> Callable[[str], int]:
+    """Return an argument type for whole numbers from `minimum` up, to `most` if there is one."""
 
     def parse(text: str) -> int:
-        if not text.isdecimal() or int(text) < minimum:
+        if not text.isdecimal() or not minimum <= int(text) <= (most or math.inf):
+            end = f" to {most}" if most else ""
             raise argparse.ArgumentTypeError(
-                f"expected a whole number from {minimum}, got {text!r}"
+                f"expected a whole number from {minimum}{end}, got {text!r}"
             )
         return int(text)
 
     return parse
 
 
-def add_base_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
         "model", metavar="MODEL", help="a causal language model or a PEFT adapter: hub id or folder"
     )
     _add_revision(parser)
-    parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+    add("--trust-remote-code", action="store_true", help="run the model's own code, as MiMo needs")
+
+
+def add_base_options(parser: argparse.ArgumentParser) -> None:
+    add_model_options(parser)
+    place = parser.add_mutually_exclusive_group().add_argument
+    place("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+    place(
+        "--device-map",
+        metavar="MAP",
+        help="spread the model over devices, or offload it: auto, balanced, sequential, or a JSON "
+        "file that maps modules to devices",
+    )
     parser.add_argument(
         "--dtype",
-        choices=["float32", "bfloat16", "float16"],
+        choices=DTYPES,
         help="the base's precision (default: float32's results on a CPU, the checkpoint's type on "
         "a GPU)",
     )
     parser.add_argument(
         "--load-in-4bit", action="store_true", help="quantise the base with bitsandbytes"
     )
-    parser.add_argument(
-        "--trust-remote-code", action="store_true", help="run the model's own code, as MiMo needs"
-    )
 
 
 def base_option_words(arguments: argparse.Namespace) -> list[str]:
     """Return the options of `add_base_options` as they were given, to repeat in a command."""
     words = []
-    for name in ("revision", "device", "dtype", "load_in_4bit", "trust_remote_code"):
-        if value := getattr(arguments, name):
+    for name in ("revision", "device", "device_map", "dtype", "load_in_4bit", "trust_remote_code"):
+        if value := getattr(arguments, name, None):
             words += ["--" + name.replace("_", "-"), *([] if value is True else [value])]
     return words
 
 
 def add_head_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--head", help="a head folder or checkpoint (default: the model's own, or one we ship)"
-    )
+    add_head_option(parser)
     parser.add_argument("--backend", choices=["auto", "triton", "cpu", "torch"], default="auto")
+
+
+def add_head_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--head",
+        help="a head folder, or a model or bundle that has a head (default: MODEL's own, or one "
+        "that we ship)",
+    )
+
+
+def add_drafting_options(parser: argparse.ArgumentParser) -> None:
+    add_head_options(parser)
+    add_size = partial(
+        parser.add_mutually_exclusive_group().add_argument, default="auto", metavar="N"
+    )
+    add_size(
+        "--tree-size",
+        type=_size(MAX_TREE_SIZE),
+        help="the most drafts in a pass (default: auto, as many as pay)",
+    )
+    add_size(
+        "--num-draft-tokens",
+        type=_size(MAX_DRAFT_TOKENS),
+        help="draft a chain of this length, and no tree",
+    )
+    parser.add_argument(
+        "--no-lookup", action="store_true", help="draft with the head alone, if there is one"
+    )
+
+
+def drafting_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the arguments for `mtp.generate` or `mtp.enable` that those options ask for."""
+    sizes = {name: getattr(arguments, name) for name in ("num_draft_tokens", "tree_size")}
+    return sizes | {"lookup": not arguments.no_lookup}
+
+
+def _size(most: int) -> Callable[[str], int | Literal["auto"]]:
+    def size(text: str) -> int | Literal["auto"]:
+        return "auto" if text == "auto" else at_least(0, most)(text)
+
+    return size
 
 
 def add_prompt_options(parser: argparse.ArgumentParser) -> None:
@@ -73,14 +127,18 @@ def add_prompt_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_completion_options(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
+    add_length_option(parser, max_new_tokens)
+    parser.add_argument("--raw", action="store_true", help="continue the text: no chat template")
+
+
+def add_length_option(parser: argparse.ArgumentParser, default: int) -> None:
     parser.add_argument(
         "--max-new-tokens",
         type=at_least(1),
-        default=max_new_tokens,
+        default=default,
         metavar="N",
-        help=f"default: {max_new_tokens}",
+        help=f"default: {default}",
     )
-    parser.add_argument("--raw", action="store_true", help="continue the text: no chat template")
 
 
 def add_sampling_options(parser: argparse.ArgumentParser, seed: int | None) -> None:
@@ -89,14 +147,12 @@ def add_sampling_options(parser: argparse.ArgumentParser, seed: int | None) -> N
         "Decoding is greedy unless one of the first four is given. The model's generation config "
         "fills in the others.",
     ).add_argument
-    positive = _number("above 0", lambda x: 0 < x < math.inf)
-    share = _number("from 0 to 1", lambda x: 0 <= x <= 1)
-    temperature = _number("from 0", lambda x: 0 <= x < math.inf)
-    add("--temperature", type=temperature, metavar="T", help="0 is greedy")
+    share = _number(0, 1)
+    add("--temperature", type=_number(*TEMPERATURES, or_zero=True), metavar="T", help="0 is greedy")
     add("--top-k", type=at_least(0), metavar="K", help="0 keeps every token")
     add("--top-p", type=share, metavar="P")
     add("--min-p", type=share, metavar="P")
-    add("--repetition-penalty", type=positive, metavar="X")
+    add("--repetition-penalty", type=_number(*REPETITION_PENALTIES), metavar="X")
     default = "a new one each time" if seed is None else seed
     add("--seed", type=_seed, default=seed, metavar="N", help=f"default: {default}")
 
@@ -116,12 +172,13 @@ def generate_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return options
 
 
-def _number(expected: str, is_valid: Callable[[float], bool]) -> Callable[[str], float]:
+def _number(least: float, most: float, or_zero: bool = False) -> Callable[[str], float]:
     def parse(text: str) -> float:
         with suppress(ValueError):
-            if is_valid(float(text)):
+            if least <= float(text) <= most or (or_zero and float(text) == 0):
                 return float(text)
-        raise argparse.ArgumentTypeError(f"expected a number {expected}, got {text!r}")
+        expected = f"{'0, or ' * or_zero}a number from {least:g} to {most:g}"
+        raise argparse.ArgumentTypeError(f"expected {expected}, got {text!r}")
 
     return parse
 
