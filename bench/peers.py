@@ -44,6 +44,10 @@ def cache_attention(a, _norm):
     return seen.transpose(1, 2).flatten(2)
 
 
+def norm_gate(a, norm):
+    return a.values * F.linear(norm(a.x, a.gain, a.eps), a.weight).sigmoid()
+
+
 def linear_residual(a, _norm):
     return a.residual + F.linear(a.x, a.weight)
 

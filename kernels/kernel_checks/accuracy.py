@@ -30,7 +30,8 @@ def _norm(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
     if gain is None:
         return x
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    return (wide / (wide.square().mean(-1, keepdim=True) + eps).sqrt()).to(x.dtype) * gain
+    normed = wide / (wide.square().mean(-1, keepdim=True) + eps).sqrt()
+    return (normed.to(gain.dtype) * gain).to(x.dtype)
 
 
 def _linear(x: Tensor, a: SimpleNamespace) -> Tensor:
@@ -72,8 +73,9 @@ def _norm_qkv_rope(a: SimpleNamespace) -> list[Tensor]:
     q, k = _norm(q, a.query_gain, a.eps), _norm(k, a.key_gain, a.eps)
     last = capacity - 1 if a.slots is None else len(a.cos_sin) - 1
     cos, sin = a.cos_sin[a.positions.clamp(0, last), None].to(q.dtype).chunk(2, -1)
-    left = slice(0, size, 2) if a.interleaved else slice(0, size // 2)
-    right = slice(1, size, 2) if a.interleaved else slice(size // 2, size)
+    turned = a.cos_sin.shape[1]
+    left = slice(0, turned, 2) if a.interleaved else slice(0, turned // 2)
+    right = slice(1, turned, 2) if a.interleaved else slice(turned // 2, turned)
     for x in (q, k):
         x[..., left], x[..., right] = (
             x[..., left] * cos - x[..., right] * sin,
@@ -107,6 +109,10 @@ def _cache_attention(a: SimpleNamespace) -> list[Tensor]:
     return [out.flatten(2)]
 
 
+def _norm_gate(a: SimpleNamespace) -> list[Tensor]:
+    return [a.values * _linear(_norm(a.x, a.gain, a.eps), a).sigmoid()]
+
+
 def _linear_residual(a: SimpleNamespace) -> list[Tensor]:
     return [_linear(a.x, a) + a.residual]
 
@@ -138,6 +144,7 @@ _PLAIN: dict[str, Callable[[SimpleNamespace], list[Tensor]]] = {
     "norm_concat_linear": _norm_concat_linear,
     "norm_qkv_rope": _norm_qkv_rope,
     "cache_attention": _cache_attention,
+    "norm_gate": _norm_gate,
     "linear_residual": _linear_residual,
     "norm_swiglu": _norm_swiglu,
     "norm_argmax": _norm_argmax,
@@ -179,8 +186,7 @@ def _assert_best(
 
 def assert_accurate(example: Example, result: Any, ratio: float = ALLOWED_RATIO) -> None:
     """Raise an AssertionError unless `result`, and any cache write, is right for the example."""
-    activations = next(example.arguments[n] for n in ("x", "q", "embeds") if n in example.arguments)
-    arguments = _LEFT_OUT | example.with_parameters_in(activations.dtype).arguments
+    arguments = _LEFT_OUT | example.with_parameters_in(example.activations().dtype).arguments
     plain, given = _PLAIN[STAGES[example.stage][0]], SimpleNamespace(**arguments)
     wide = {
         name: value.double()

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from kernel_checks.compile_without_gpu import SHARED_LIMITS, TARGETS, Report, compile_without_gpu
-from kernel_checks.examples import BASE_SHAPES, SHAPES, STAGES, Shape, make_example
+from kernel_checks.examples import BASE_SHAPES, GATED_SHAPES, SHAPES, STAGES, Shape, make_example
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def faults(target: str, report: Report) -> list[str]:
 
 
 def main() -> int:
-    shapes = SHAPES | BASE_SHAPES
+    shapes = SHAPES | BASE_SHAPES | GATED_SHAPES
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--targets", nargs="+", choices=TARGETS, default=["sm90"])
     parser.add_argument("--shapes", nargs="+", choices=shapes, default=["ernie-21b"])

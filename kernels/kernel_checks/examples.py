@@ -26,6 +26,8 @@ class Shape:
     qkv_bias: bool = False
     head_norms: bool = False
     window: int | None = None
+    rotary_dim: int | None = None  # if RoPE turns only a part of each head
+    wide_gains: bool = False  # in fp32, whatever the activations' dtype
 
 
 SHAPES = {
@@ -39,12 +41,23 @@ BASE_SHAPES = {
     "qwen2-7b": Shape(3584, 28, 4, 128, 18944, 152064, separate=True, qkv_bias=True),
     "qwen3-8b": Shape(4096, 32, 8, 128, 12288, 151936, separate=True, head_norms=True),
 }
+# The head of Qwen3.5-0.8B, which also runs the "gate" stage.
+GATED_SHAPES = {
+    "qwen3.5-0.8b": Shape(
+        *(1024, 8, 2, 256, 3584, 248320),
+        separate=True,
+        head_norms=True,
+        rotary_dim=64,
+        wide_gains=True,
+    ),
+}
 
 # stage -> its operation, and that one's module in triton_ops
 STAGES = {
     "concat": ("norm_concat_linear", "concat"),
     "qkv": ("norm_qkv_rope", "qkv"),
     "attention": ("cache_attention", "attention"),
+    "gate": ("norm_gate", "gate"),
     "output": ("linear_residual", "residual"),
     "swiglu": ("norm_swiglu", "swiglu"),
     "down": ("linear_residual", "residual"),
@@ -103,15 +116,20 @@ class Example:
         return Example(self.stage, self.arguments | changes)
 
     def with_parameters_in(self, dtype: torch.dtype) -> "Example":
-        """Convert the floating-point weights, gains and biases."""
+        """Convert the floating-point weights, gains and biases. Wider gains stay as they are."""
         converted = {
             name: value.to(dtype)
             for name, value in self.arguments.items()
             if name.endswith(("weight", "gain", "bias"))
             and value is not None
             and value.is_floating_point()
+            and not (name.endswith("gain") and value.itemsize > self.activations().itemsize)
         }
         return self.with_arguments(**converted)
+
+    def activations(self) -> Tensor:
+        x: Tensor = next(self.arguments[n] for n in ("x", "q", "embeds") if n in self.arguments)
+        return x
 
 
 def _separate(arguments: dict[str, Any], rows: dict[str, int]) -> None:
@@ -160,7 +178,7 @@ def make_example(
         return torch.arange(start, end, device=device)
 
     def gain(size: int = hidden) -> Tensor:
-        return normal(size).mul_(0.25).add_(1)
+        return normal(size).to(torch.float32 if shape.wide_gains else dtype).mul_(0.25).add_(1)
 
     def bias(outputs: int) -> Tensor | None:
         return normal(outputs) if options else None
@@ -212,7 +230,8 @@ def make_example(
             }
         case "qkv":
             kv_width = shape.kv_heads * shape.head_dim
-            frequencies = 5e5 ** (count(0, shape.head_dim // 2) * -2 / shape.head_dim)
+            turned = shape.rotary_dim or shape.head_dim
+            frequencies = 5e5 ** (count(0, turned // 2) * -2 / turned)
             angles = count(0, capacity)[:, None] * frequencies
             arguments = stack((width, kv_width, kv_width), options or shape.qkv_bias)
             arguments |= cache() | trees("positions", "slots")
@@ -223,6 +242,9 @@ def make_example(
         case "attention":
             arguments = {"q": normal(batch, tokens, shape.heads, shape.head_dim), **cache()}
             arguments |= {"window": shape.window, **trees("positions", "verified", "mask")}
+        case "gate":
+            values = normal(batch, tokens, width)
+            arguments = normed(width) | {"values": values, "bias": bias(width)}
         case "output" | "down":
             inputs = width if stage == "output" else shape.intermediate
             arguments = {

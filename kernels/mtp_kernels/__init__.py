@@ -7,6 +7,7 @@ modules of the same name under `triton_ops` and `cpu_ops`, which are imported on
 from mtp_kernels.argmax import norm_argmax
 from mtp_kernels.attention import cache_attention
 from mtp_kernels.concat import norm_concat_linear
+from mtp_kernels.gate import norm_gate
 from mtp_kernels.linear import norm_linear
 from mtp_kernels.qkv import norm_qkv_rope
 from mtp_kernels.quantize import quantize_rows
@@ -19,6 +20,7 @@ __all__ = [
     "linear_residual",
     "norm_argmax",
     "norm_concat_linear",
+    "norm_gate",
     "norm_linear",
     "norm_qkv_rope",
     "norm_swiglu",

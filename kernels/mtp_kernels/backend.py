@@ -1,5 +1,6 @@
 """Choosing among the Triton kernels, the CPU kernels and the torch path."""
 
+import os
 import sys
 import warnings
 from functools import cache
@@ -37,7 +38,11 @@ def resolve_backend(backend: Backend, *tensors: Tensor | None) -> Path:
         if not given or not (given[0].is_cpu or given[0].is_cuda):
             return "torch"
         path: Path = "cpu" if given[0].is_cpu else "triton"
-        return "torch" if obstacle(path, given) else path
+        if obstacle(path, given):
+            return "torch"
+        # A trace can launch nothing, and compiling it for a GPU takes Triton anyway.
+        is_tried = path == "triton" and not torch.compiler.is_compiling()
+        return "torch" if is_tried and triton_failure(given[0].device) else path
     if cause := obstacle(backend, given):
         raise ValueError(f"backend={backend!r} {cause}, or use backend='auto'")
     return backend
@@ -69,6 +74,31 @@ def _triton_obstacle(tensors: list[Tensor]) -> str | None:
     return None
 
 
+@cache
+def triton_failure(device: torch.device) -> str | None:
+    """Say why an installed Triton can't be relied on with this GPU, and warn of it once."""
+    major, minor = torch.cuda.get_device_capability(device)
+    if torch.version.hip is None and major < 8:
+        cause = f"it needs a card of sm80 or later, and this one is sm{major}{minor}"
+    else:
+        try:
+            from mtp_kernels.triton_ops.runtime import launch_nothing
+
+            launch_nothing(device)
+            return None
+        except Exception as error:  # Triton, the C compiler and the driver each raise their own.
+            cause = f"{_first_line(error)}; it needs a C compiler and Python's headers"
+    warnings.warn(
+        f"Triton can't run on {device} ({cause}), so torch's slower operations are used.",
+        stacklevel=1,
+    )
+    return cause
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
 def _is_interpreted() -> bool:
     from mtp_kernels.triton_ops.runtime import INTERPRETED
 
@@ -78,8 +108,9 @@ def _is_interpreted() -> bool:
 def _cpu_obstacle(tensors: list[Tensor]) -> str | None:
     if not _HAS_NUMBA:
         return "needs the numba package: install it"
-    # vLLM's CPU engine searches every module as it starts, and fails on one that Numba loads.
-    if "vllm" in sys.modules and "numba" not in sys.modules:
+    # vLLM 0.32's CPU engine searches every module as it starts, and fails on one that Numba loads.
+    is_engine_here = os.environ.get("VLLM_ENABLE_V1_MULTIPROCESSING") == "0"
+    if is_engine_here and "vllm" in sys.modules and "numba" not in sys.modules:
         return "would keep vLLM's CPU engine from starting in this process: use another process"
     # The kernels read memory by address, which torch can neither trace nor transform.
     if (
@@ -105,7 +136,7 @@ def _cpu_build_failure() -> str | None:
 
         runtime()
     except Exception as error:  # Numba, LLVM and the loader each raise their own.
-        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        cause = _first_line(error)
         warnings.warn(
             f"The CPU kernels failed to build ({cause}), so torch's slower operations are used. "
             "Try reinstalling numba.",

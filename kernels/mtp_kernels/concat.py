@@ -6,7 +6,12 @@ from torch import Tensor
 from mtp_kernels.backend import Backend, resolve_backend
 from mtp_kernels.torch_linear import linear
 from mtp_kernels.torch_norm import rms_norm
-from mtp_kernels.validation import check_activations, check_parameter, check_tensor, check_weight
+from mtp_kernels.validation import (
+    check_activations,
+    check_gain,
+    check_tensor,
+    check_weight,
+)
 
 
 def norm_concat_linear(
@@ -29,8 +34,8 @@ def norm_concat_linear(
     check_activations("embeds", embeds)
     size = embeds.shape[-1]
     check_tensor("hidden", hidden, embeds.shape, embeds)
-    check_parameter("embed_gain", embed_gain, (size,), embeds)
-    check_parameter("hidden_gain", hidden_gain, (size,), embeds)
+    check_gain("embed_gain", embed_gain, size, embeds)
+    check_gain("hidden_gain", hidden_gain, size, embeds)
     if weight.shape != (size, 2 * size):
         raise ValueError(f"weight must have shape {[size, 2 * size]}, got {list(weight.shape)}")
     check_weight(weight, weight_scale, 2 * size, embeds)

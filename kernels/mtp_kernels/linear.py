@@ -5,7 +5,7 @@ from torch import Tensor
 from mtp_kernels.backend import Backend, resolve_backend
 from mtp_kernels.torch_linear import linear
 from mtp_kernels.torch_norm import rms_norm
-from mtp_kernels.validation import check_activations, check_parameter, check_weight
+from mtp_kernels.validation import check_activations, check_gain, check_parameter, check_weight
 
 
 def norm_linear(
@@ -23,7 +23,7 @@ def norm_linear(
     `normed` is `rmsnorm(x) * gain`. Without a gain it is `x` itself or a copy.
     """
     check_activations("x", x)
-    check_parameter("gain", gain, x.shape[-1:], x)
+    check_gain("gain", gain, x.shape[-1], x)
     outputs = check_weight(weight, weight_scale, x.shape[-1], x)
     check_parameter("bias", bias, (outputs,), x)
 

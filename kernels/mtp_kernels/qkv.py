@@ -11,6 +11,7 @@ from mtp_kernels.torch_norm import rms_norm
 from mtp_kernels.validation import (
     check_activations,
     check_caches,
+    check_gain,
     check_matrix,
     check_pair,
     check_parameter,
@@ -49,15 +50,15 @@ def norm_qkv_rope(
     covers q, k and v. `query_gain` and `key_gain` [D] add an RMSNorm of each head before RoPE.
 
     `positions` [B, S] picks each token's row of `cos_sin`, clamped to the table. That is fp32
-    [length, D]: D/2 cosines, then D/2 sines. `interleaved` rotates the pairs (2i, 2i + 1), as
-    ERNIE does, and not (i, i + D/2).
+    [length, R]: R/2 cosines, then R/2 sines. RoPE turns the first R dimensions of a head, at most
+    D. `interleaved` rotates the pairs (2i, 2i + 1), as ERNIE does, and not (i, i + R/2).
 
     `slots` [B, S] says where each token is written, and is distinct within a sequence. A slot that
     is negative, or not below the capacity, writes nothing. Without `slots` the positions serve,
     and the table must be as long as the capacity.
     """
     check_activations("x", x, ("batch", "tokens", "hidden"))
-    check_parameter("gain", gain, x.shape[-1:], x)
+    check_gain("gain", gain, x.shape[-1], x)
     kv_heads, capacity, head_dim = check_caches(key_cache, value_cache, x)
     _check_writable("key_cache", key_cache)
     _check_writable("value_cache", value_cache)
@@ -66,16 +67,18 @@ def norm_qkv_rope(
     )
     check_scale(weight_scale, weight, sum(rows))
     check_pair("query_gain", query_gain, "key_gain", key_gain)
-    check_parameter("query_gain", query_gain, (head_dim,), x)
-    check_parameter("key_gain", key_gain, (head_dim,), x)
+    check_gain("query_gain", query_gain, head_dim, x)
+    check_gain("key_gain", key_gain, head_dim, x)
     check_tensor("positions", positions, x.shape[:2], x, (torch.int64,))
     check_tensor("slots", slots, x.shape[:2], x, (torch.int64,))
     shortest = capacity if slots is None else 1
-    if cos_sin.ndim != 2 or cos_sin.shape[0] < shortest:
+    length, turned = cos_sin.shape if cos_sin.ndim == 2 else (0, 0)
+    if length < shortest or turned % 2 or not 0 < turned <= head_dim:
         raise ValueError(
-            f"cos_sin must have shape [{shortest} or more, {head_dim}], got {list(cos_sin.shape)}"
+            f"cos_sin must have shape [{shortest} or more, an even number up to {head_dim}], "
+            f"got {list(cos_sin.shape)}"
         )
-    check_tensor("cos_sin", cos_sin, (cos_sin.shape[0], head_dim), x, (torch.float32,))
+    check_tensor("cos_sin", cos_sin, (length, turned), x, (torch.float32,))
 
     if key_weight is None or value_weight is None:
         weight, key_weight, value_weight = weight.split_with_sizes(rows)

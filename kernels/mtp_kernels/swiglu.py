@@ -9,6 +9,7 @@ from mtp_kernels.torch_linear import linear
 from mtp_kernels.torch_norm import rms_norm
 from mtp_kernels.validation import (
     check_activations,
+    check_gain,
     check_matrix,
     check_parameter,
     check_scale,
@@ -35,7 +36,7 @@ def norm_swiglu(
     out. `weight_scale` is always [2I].
     """
     check_activations("x", x)
-    check_parameter("gain", gain, x.shape[-1:], x)
+    check_gain("gain", gain, x.shape[-1], x)
     width = check_matrix(weight, x.shape[-1], x)
     check_parameter("bias", bias, (width,), x)
     if up_weight is not None:

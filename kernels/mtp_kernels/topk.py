@@ -8,7 +8,12 @@ from torch import Tensor
 from mtp_kernels.backend import Backend, resolve_backend
 from mtp_kernels.torch_linear import linear
 from mtp_kernels.torch_norm import rms_norm
-from mtp_kernels.validation import check_activations, check_parameter, check_tensor, check_weight
+from mtp_kernels.validation import (
+    check_activations,
+    check_gain,
+    check_tensor,
+    check_weight,
+)
 
 MAX_K = 8
 
@@ -40,7 +45,7 @@ def norm_topk(
     still valid ids and the probabilities are NaN.
     """
     check_activations("x", x)
-    check_parameter("gain", gain, x.shape[-1:], x)
+    check_gain("gain", gain, x.shape[-1], x)
     vocabulary = check_weight(weight, weight_scale, x.shape[-1], x)
     check_tensor("token_ids", token_ids, (vocabulary,), x, (torch.int64,))
     check_tensor("noise", noise, (*x.shape[:-1], vocabulary), x, (torch.float32,))

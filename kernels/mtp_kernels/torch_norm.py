@@ -6,4 +6,7 @@ from torch import Tensor
 
 def rms_norm(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
     """Return `rmsnorm(x) * gain` over the last axis, or `x` itself without a gain."""
-    return x if gain is None else torch.rms_norm(x, gain.shape, gain.to(x.dtype), eps)
+    if gain is None:
+        return x
+    wide = torch.promote_types(x.dtype, gain.dtype)
+    return torch.rms_norm(x.to(wide), gain.shape, gain.to(wide), eps).to(x.dtype)

@@ -36,9 +36,15 @@ def check_tensor(
 
 
 def check_parameter(name: str, tensor: Tensor | None, shape: tuple[int, ...], like: Tensor) -> None:
-    """Check a gain or a bias, if given. Beside fp32 activations it may have 16 bits."""
+    """Check a bias, if given. Beside fp32 activations it may have 16 bits."""
     if tensor is not None:
         check_tensor(name, tensor, shape, like, _parameter_dtypes(like))
+
+
+def check_gain(name: str, gain: Tensor | None, size: int, like: Tensor) -> None:
+    """Check a gain as a bias, but allow fp32 beside 16 bits, in which `1 + w` would be coarse."""
+    dtypes = dict.fromkeys((*_parameter_dtypes(like), torch.float32))
+    check_tensor(name, gain, (size,), like, tuple(dtypes))
 
 
 def _parameter_dtypes(like: Tensor) -> tuple[torch.dtype, ...]:

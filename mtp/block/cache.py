@@ -28,12 +28,15 @@ class Placement(NamedTuple):
 class KeyValueCache:
     """Static buffers. Drafts lie past a row's verified slots, so dropping them is free."""
 
-    def __init__(self, layers: int, batch: int, kv_heads: int, rope: Rope, like: Tensor) -> None:
-        self._rope, head_dim = rope, 2 * len(rope.frequencies)
+    def __init__(
+        self, layers: int, batch: int, kv_heads: int, rope: Rope, like: Tensor, head_dim: int = 0
+    ) -> None:
+        """`head_dim` is needed only where RoPE turns less than a whole head."""
+        self._rope, turned = rope, 2 * len(rope.frequencies)
         # Keys, then values. One buffer lets one copy move a token in every layer.
-        self.entries = like.new_empty(layers, 2, batch, kv_heads, 0, head_dim)
+        self.entries = like.new_empty(layers, 2, batch, kv_heads, 0, head_dim or turned)
         self.layers: list[tuple[Tensor, Tensor]] = []
-        self.cos_sin = like.new_empty(0, head_dim, dtype=torch.float32)
+        self.cos_sin = like.new_empty(0, turned, dtype=torch.float32)
         self.version = 0  # Changes when the buffers move.
 
     @property

@@ -70,6 +70,9 @@ class CpuStack:
             (down,), units = block.down.matrices(), inner[:, : gate[0].shape[0]]
             yield qkv_step(tokens, x, block.attention_gain, eps, qkv, gains, *rope, caches, q)
             yield from attention_steps(tokens, q, caches, block.window, seen)
+            if block.attention_gate is not None:
+                normed, (gates,) = [(x, block.attention_gain)], block.attention_gate.matrices()
+                yield linear_step(tokens, normed, eps, gates, seen, gated=seen)
             yield linear_step(tokens, [(seen, None)], eps, out, x, residual=x)
             yield swiglu_step(tokens, x, block.mlp_gain, eps, gate, up, units)
             yield linear_step(tokens, [(units, None)], eps, down, x, residual=x)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mtp.block.cache import KeyValueCache, Placement
 from mtp.block.weights import BlockWeights, Projection
-from mtp_kernels import cache_attention, linear_residual, norm_qkv_rope, norm_swiglu
+from mtp_kernels import cache_attention, linear_residual, norm_gate, norm_qkv_rope, norm_swiglu
 from mtp_kernels.backend import Path
 
 
@@ -44,7 +44,7 @@ class OperationStack:
                 mask=placement.mask,
                 backend=self._path,
             )
-            x = self._add(x, seen, block.attention_out)
+            x = self._add(x, self._gated(block, x, seen), block.attention_out)
             x = self._add(x, self._swiglu(block, x), block.down)
         return x
 
@@ -75,6 +75,13 @@ class OperationStack:
             slots=placement.slots,
             backend=self._path,
         )
+
+    def _gated(self, block: BlockWeights, x: Tensor, seen: Tensor) -> Tensor:
+        if block.attention_gate is None:
+            return seen
+        ((weight, scale, bias),) = block.attention_gate.matrices()
+        normed = x, block.attention_gain, weight, block.eps
+        return norm_gate(*normed, seen, bias=bias, weight_scale=scale, backend=self._path)
 
     def _swiglu(self, block: BlockWeights, x: Tensor) -> Tensor:
         (gate, up), (gate_bias, up_bias) = block.gate_up.weights, block.gate_up.biases

@@ -34,6 +34,7 @@ class BlockWeights:
     qkv: Projection
     query_gain: Tensor | None = None
     key_gain: Tensor | None = None
+    attention_gate: Projection | None = None  # of the same normed input as q, k and v
     attention_out: Projection
     mlp_gain: Tensor
     gate_up: Projection
@@ -51,6 +52,7 @@ class BlockWeights:
             and all(g is None or g.shape == (head_dim,) for g in (self.query_gain, self.key_gain))
             and keys == values > 0 == keys % head_dim == queries % keys
             and self.qkv.has_sizes(hidden)
+            and (self.attention_gate is None or self.attention_gate.has_sizes(hidden, queries))
             and self.attention_out.has_sizes(queries, hidden)
             and self.gate_up.has_sizes(hidden, inner)
             and self.down.has_sizes(inner, hidden)
@@ -58,5 +60,6 @@ class BlockWeights:
 
     def tensors(self) -> Iterator[Tensor | None]:
         yield from (self.attention_gain, self.query_gain, self.key_gain, self.mlp_gain)
-        for projection in (self.qkv, self.attention_out, self.gate_up, self.down):
+        projections = self.qkv, self.attention_gate, self.attention_out, self.gate_up, self.down
+        for projection in filter(None, projections):
             yield from (*projection.weights, *projection.biases, projection.scale)

@@ -41,7 +41,9 @@ def small(stage, base=False, **settings):
 def test_each_bad_tensor_is_refused_before_any_launch(stage, base, int8, spoil, launches):
     example = small(stage, base, int8=int8)
     for name, value in example.arguments.items():
-        if torch.is_tensor(value):
+        # With an int8 weight and no bias, nothing ties a pick to the dtype of its input.
+        is_free = int8 and stage in ("argmax", "topk") and name == "x"
+        if torch.is_tensor(value) and not (is_free and spoil(value).dtype == torch.half):
             with pytest.raises(ValueError, match=r"must .* got"):
                 example.with_arguments(**{name: spoil(value)}).run("triton")
     assert not launches
@@ -69,7 +71,7 @@ def test_each_bad_tensor_is_refused_before_any_launch(stage, base, int8, spoil, 
         ("qkv", {"value_bias": torch.ones(16)}, "must come with key_weight"),
         ("swiglu", {"up_bias": torch.ones(20)}, "must come with up_weight"),
         ("swiglu", {"up_weight": torch.ones(40, 24).half()}, "up_weight must be torch.float32"),
-        ("logits", {"x": torch.ones(24).half()}, "gain must be torch.float16"),
+        ("logits", {"x": torch.ones(24).half()}, "weight must be torch.float16"),
         ("attention", {"verified": torch.ones(2).long()}, "together, got only verified"),
         ("attention", {"window": 0}, "window must be an int of at least 1"),
         ("attention", {"window": 2.0}, "window must be an int of at least 1"),

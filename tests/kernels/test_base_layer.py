@@ -30,6 +30,8 @@ def test_random_layers(stage, seed, backend, device):
         separate=seed % 4 != 3,
         head_norms=seed % 2 == 1,
     )
+    if seed % 5 < 2:
+        shape = replace(shape, rotary_dim=shape.head_dim // 4 * 2)
     example = make_example(
         stage,
         shape,
@@ -70,6 +72,31 @@ def test_one_matrix_out_of_line(stage, name, offset, stride, rows, backend, devi
     weight = example.arguments[name]
     padded = weight.new_full((len(weight), stride), float("nan"))
     check(example.with_arguments(**{name: padded[:, offset : offset + 32].copy_(weight)}), backend)
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "rotary_dim", "head_norms", "interleaved", "rows"),
+    [
+        (10, 4, False, False, 1),
+        (10, 6, True, True, 3),
+        (10, 2, True, False, 33),
+        (16, 4, False, True, 33),
+        (256, 64, True, False, 2),
+    ],
+)
+def test_rope_over_a_part_of_each_head(
+    head_dim, rotary_dim, head_norms, interleaved, rows, backend, device
+):
+    shape = Shape(24, 2, 1, head_dim, 1, 1, head_norms=head_norms, rotary_dim=rotary_dim)
+    example = make_example("qkv", shape, 1, rows, dtype=torch.float32, device=device, capacity=40)
+    check(example.with_arguments(interleaved=interleaved), backend)
+
+
+@pytest.mark.parametrize(
+    ("stage", "rows"), [("concat", 33), ("qkv", 3), ("gate", 1), ("swiglu", 33), ("topk", 3)]
+)
+def test_fp32_gains_beside_16_bit_activations(stage, rows, backend, device):
+    check(make_example(stage, replace(NORMED, wide_gains=True), 1, rows, device=device), backend)
 
 
 @pytest.mark.parametrize("head_dim", [2, 96, 256])

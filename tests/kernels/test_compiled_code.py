@@ -9,15 +9,18 @@ pytest.importorskip("triton")
 
 from kernel_checks.compile_report import Case, compile_in_subprocess, faults
 from kernel_checks.compile_without_gpu import TARGETS
-from kernel_checks.examples import BASE_SHAPES, SHAPES, STAGES, Shape
+from kernel_checks.examples import BASE_SHAPES, GATED_SHAPES, SHAPES, STAGES, Shape
 from mtp_kernels.triton_ops.tiles import Tiles
 
 ERNIE = SHAPES["ernie-21b"]
-KERNELS = [stage for stage in STAGES if stage != "output"]  # which shares the kernel of "down"
+QWEN = GATED_SHAPES["qwen3.5-0.8b"]
+# "output" shares the kernel of "down", and "gate" is compiled at a shape that has it.
+KERNELS = [stage for stage in STAGES if stage not in ("output", "gate")]
 STREAMING = {
     "concat_linear_kernel",
     "qkv_rope_kernel",
     "qkv_product_kernel",
+    "gate_kernel",
     "norm_linear_kernel",
     "attention_kernel",
     "linear_residual_kernel",
@@ -41,6 +44,7 @@ def check(cases):
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_on_every_target(target):
     cases = [Case(target, stage, ERNIE, rows) for stage in KERNELS for rows in (1, 8)]
+    cases += [Case(target, stage, QWEN, rows) for stage in ("qkv", "gate") for rows in (1, 6)]
     check(cases + [Case(target, stage, ERNIE, 512) for stage in ("concat", "swiglu")])
 
 

@@ -98,7 +98,7 @@ class DeviceWork(TorchDispatchMode):
 def test_the_last_token_of_a_longer_input_costs_no_copy(stage, batch, launches, monkeypatch):
     monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", lambda *_, **__: None)
     example = make_example(stage, SHAPE, batch, 5, dtype=torch.float16, int8=True, options=True)
-    names = {"x", "q", "embeds", "hidden", "residual", "positions", "noise"}
+    names = {"x", "q", "embeds", "hidden", "residual", "values", "positions", "noise"}
     names &= example.arguments.keys()
     example = example.with_arguments(**{name: example.arguments[name][:, -1:] for name in names})
     with DeviceWork() as work:

@@ -82,7 +82,7 @@ def test_no_rows(stage, batch, tokens, backend, device):
 @pytest.mark.parametrize("leading", [(), (1,), (1, 1, 1)])
 def test_any_number_of_leading_axes(stage, leading, backend, device):
     example = make_example(stage, ODD, device=device, options=True)
-    names = {"x", "embeds", "hidden", "residual", "positions"} & example.arguments.keys()
+    names = {"x", "embeds", "hidden", "residual", "values", "positions"} & example.arguments.keys()
     inputs = {name: example.arguments[name][0, 0] for name in names}
     shaped = {name: t.view(leading + t.shape) for name, t in inputs.items()}
     check(example.with_arguments(**shaped), backend)

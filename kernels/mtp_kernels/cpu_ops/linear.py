@@ -1,4 +1,4 @@
-"""`norm_linear`, on a kernel that can also join two inputs and add a residual."""
+"""`norm_linear`, on a kernel that can also join two inputs, gate values and add a residual."""
 
 from collections.abc import Sequence
 
@@ -28,9 +28,9 @@ from mtp_kernels.cpu_ops.projection import (
     describe_input,
     multiply,
 )
-from mtp_kernels.cpu_ops.vector import load, load_some, store_some
+from mtp_kernels.cpu_ops.vector import exp, full, load, load_some, store_some
 
-_LAYOUT = fields(HEADER, input=INPUT, matrix=MATRIX, residual=ROWS, out=ROWS)
+_LAYOUT = fields(HEADER, input=INPUT, matrix=MATRIX, gated=ROWS, residual=ROWS, out=ROWS)
 _step_at = reader(_LAYOUT)
 
 
@@ -57,13 +57,14 @@ def linear_step(
     matrix: Matrix,
     out: Tensor,
     *,
+    gated: Tensor | None = None,
     residual: Tensor | None = None,
     normed: Tensor | None = None,
 ) -> Step:
-    """`parts` are rows and their gains."""
+    """`parts` are rows and their gains. With `gated`, the result is that times the sigmoid."""
     operands = Operands(tokens)
     source, scratch = describe_input(operands, parts, eps, COLUMNS, normed)
-    values = source, operands.matrix(*matrix), operands.rows(residual), operands.rows(out)
+    values = source, operands.matrix(*matrix), *map(operands.rows, (gated, residual, out))
     return operands.step(LINEAR, _LAYOUT, *values, scratch=scratch)
 
 
@@ -82,9 +83,12 @@ def linear_job(address: int, job: int, jobs: int, previous: int, scratch: int) -
     multiply(step.input, step.matrix, column, columns, rows, scratch, products, 4 * COLUMNS)
     for row in range(rows):
         out = step.out.address + (first + row) * step.out.stride + 4 * column
+        gated = step.gated.address + (first + row) * step.gated.stride + 4 * column
         residual = step.residual.address + (first + row) * step.residual.stride + 4 * column
         for i in range(0, columns, LANES):
             values = load(products + 4 * (row * COLUMNS + i))
+            if step.gated.address:
+                values = load_some(gated + 4 * i, columns - i) / (full(1) + exp(full(0) - values))
             if step.residual.address:
                 values = values + load_some(residual + 4 * i, columns - i)
             store_some(out + 4 * i, values, columns - i)

@@ -42,7 +42,7 @@ from mtp_kernels.cpu_ops.vector import load, load_some, store_some
 
 _PROJECTION = fields("", matrix=MATRIX, gain=VECTOR, cache=CACHE)
 _LAYOUT = fields(
-    f"{HEADER} head_dim capacity table_rows interleaved",
+    f"{HEADER} head_dim rotary_dim capacity table_rows interleaved",
     input=INPUT,
     query=_PROJECTION,
     key=_PROJECTION,
@@ -118,7 +118,7 @@ def qkv_step(
         (operands.matrix(*matrix), operands.vector(head_gain), store)
         for matrix, head_gain, store in zip(matrices, (*head_gains, None), stores, strict=True)
     )
-    sizes = head_dim, capacity, len(cos_sin), interleaved
+    sizes = head_dim, cos_sin.shape[1], capacity, len(cos_sin), interleaved
     values = *sizes, source, *projections, operands.rows(cos_sin), operands.rows(out)
     return operands.step(QKV, _LAYOUT, *values, scratch=scratch)
 
@@ -132,7 +132,7 @@ def count_qkv_jobs(address: int) -> int:
 
 @kernel
 def _rotate(step: Record, head: int, position: int) -> None:
-    half, row = step.head_dim // 2, min(max(position, 0), step.table_rows - 1)
+    half, row = step.rotary_dim // 2, min(max(position, 0), step.table_rows - 1)
     table = step.cos_sin.address + row * step.cos_sin.stride
     if step.interleaved:
         values, angles = floats(head), floats(table)

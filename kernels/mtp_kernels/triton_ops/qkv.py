@@ -137,6 +137,7 @@ def qkv_rope_kernel(
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     HEAD_LANES: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     ALIGNED: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -147,17 +148,21 @@ def qkv_rope_kernel(
     STAGES: tl.constexpr,
 ):
     """Each head has `HEAD_LANES` lanes: its size or, with q/k norms, a whole tile."""
-    HALF: tl.constexpr = HEAD_DIM // 2
+    HALF: tl.constexpr = ROTARY_DIM // 2
     KEYS: tl.constexpr = HEADS * HEAD_DIM
     VALUES: tl.constexpr = KEYS + KV_HEADS * HEAD_DIM
     rows, lanes = tile_indices(n_rows, BLOCK_M, BLOCK_N)
     # Neighbouring lanes hold the two members of a pair, in either style.
     heads, pairs = lanes // HEAD_LANES, lanes % HEAD_LANES // 2
     dims = lanes % HEAD_LANES if INTERLEAVED else pairs + lanes % 2 * HALF
+    turns = pairs < HALF
+    if ROTARY_DIM < HEAD_DIM:
+        dims = tl.where(turns, dims, lanes % HEAD_LANES)
     cols = heads * HEAD_DIM + dims
     row_mask, col_mask = rows < n_rows, lanes < (HEADS + 2 * KV_HEADS) * HEAD_LANES
     if HEAD_LANES > HEAD_DIM:
-        col_mask &= pairs < HALF
+        col_mask &= pairs < HEAD_DIM // 2
+    if HEAD_LANES > ROTARY_DIM:
         pairs = tl.minimum(pairs, HALF - 1)
     batch, token = rows // tokens, rows % tokens
     positions_ptr += batch * positions_batch_stride + token * positions_token_stride
@@ -185,6 +190,8 @@ def qkv_rope_kernel(
     first, second = split_pairs(normed)
     turned = tl.reshape(tl.join(-second, first), (BLOCK_M, BLOCK_N))
     rotated = normed * tl.load(angles) + turned * tl.load(angles + HALF)
+    if ROTARY_DIM < HEAD_DIM:
+        rotated = tl.where(turns[None, :], rotated, normed)
 
     q_mask = row_mask[:, None] & (col_mask & (heads < HEADS))[None, :]
     tl.store(q_ptr + rows[:, None] * KEYS + cols[None, :], rotated, q_mask)
@@ -258,6 +265,7 @@ def launch(
         table_rows=len(cos_sin),
         HEADS=heads,
         HEAD_LANES=head_lanes,
+        ROTARY_DIM=cos_sin.shape[1],
         INTERLEAVED=interleaved,
     )
     return q

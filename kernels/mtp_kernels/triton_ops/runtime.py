@@ -23,6 +23,17 @@ def register_option(registers: int | None) -> dict[str, int]:
 
 
 @triton.jit
+def empty_kernel():
+    pass
+
+
+def launch_nothing(device: torch.device) -> None:
+    """Go through all that a first launch needs, of which the C compiler is most often absent."""
+    with torch.cuda.device(device):
+        empty_kernel[(1,)]()
+
+
+@triton.jit
 def bf16_probe_kernel(out_ptr):
     """Store 16 * 1.5 * 1.5, by way of a rounding and a product in bf16."""
     tile = tl.full((16, 16), 1.499, tl.float32).to(tl.bfloat16)
