@@ -12,6 +12,10 @@ from mtp.checkpoint.settings import block_fields
 from mtp.errors import CheckpointError
 
 
+def norm_layer(base: PreTrainedModel) -> nn.Module | None:
+    return getattr(base.get_decoder(), "norm", None)
+
+
 def shared_matrices(base: PreTrainedModel) -> tuple[Tensor, Tensor]:
     """Return the base's own embedding and output matrices, where its output layer runs.
 
@@ -31,7 +35,7 @@ def shared_matrices(base: PreTrainedModel) -> tuple[Tensor, Tensor]:
 
 def final_norm(base: PreTrainedModel) -> Tensor | None:
     """Return the gain of the base's last norm, if it has one under Llama's name."""
-    norm = getattr(base.get_decoder(), "norm", None)
+    norm = norm_layer(base)
     return None if norm is None else _parameter(norm, "weight")
 
 

@@ -3,27 +3,34 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from mtp.checkpoint import schemes
+from mtp.checkpoint import quantisation, schemes
 from mtp.checkpoint.files import Checkpoint
 from mtp.checkpoint.formats import FLOAT_TYPES, TensorInfo
-from mtp.checkpoint.schemes import NamingScheme, scheme_of, unwrapped
+from mtp.checkpoint.schemes import head_tensors, unwrapped
 from mtp.checkpoint.settings import (
     blaming,
     declared_layers,
     folder_config,
+    model_type_of,
     native_fields,
     text_settings,
 )
 from mtp.errors import CheckpointError
 from mtp.head.config import HeadConfig
-from mtp.head.folder import CONFIG_FILE, DRAFT_VOCAB_TENSOR, stored_views
+from mtp.head.families import FAMILIES
+from mtp.head.families.family import Family
+from mtp.head.folder import BASE_GAIN, CONFIG_FILE, DRAFT_VOCAB_TENSOR
 from mtp.head.module import Head
+from mtp.head.names import BASE_NORM, Index, Names
 
 _WHOLE_HEAD = "use a checkpoint exported with its whole head, or train one with `mtp train`"
+# Computed from the config, and saved by older versions of transformers.
+_RECOMPUTED = re.compile(r"\brotary_emb\.(?:inv_freq|original_inv_freq|cos_cached|sin_cached)$")
+_OF_ANY_BASE = ("vocab_size", "embedding_scale", "base_model", "base_fingerprint")
 
 
 class NoHeadError(CheckpointError):
@@ -34,26 +41,31 @@ class _MissingTensorError(CheckpointError):
     pass
 
 
+class LoadedBase(NamedTuple):
+    config: Mapping[str, Any]
+    fields: Mapping[str, Any]  # of a head whose block is shaped like its own
+
+
 @dataclass(frozen=True)
 class Piece:
-    """Rows of a parameter, and the rows of a stored tensor that fill them."""
+    """A stored tensor, and the part of a parameter that it fills."""
 
-    rows: slice
     name: str
-    stored_rows: slice
+    index: Index
     transposed: bool = False
+    scales: tuple[str, tuple[int, int]] | None = None  # for FP8: their name, and what each covers
 
 
 @dataclass
 class Layout:
     checkpoint: Checkpoint
-    scheme: NamingScheme
+    family: Family
     config: HeadConfig
     files: Mapping[str, str]  # of every tensor, the base's included
     pieces: dict[str, list[Piece]] = field(default_factory=dict)  # by `Head.state_dict` key
     draft_vocab: str | None = None
     zero_biases: list[str] = field(default_factory=list)  # if they are zero; else a fault
-    recomputed: list[str] = field(default_factory=list)
+    ignored: dict[str, str] = field(default_factory=dict)  # and why
     notes: list[str] = field(default_factory=list)  # oddities that were put right
 
     def describe(self, name: str) -> TensorInfo:
@@ -73,21 +85,19 @@ def empty_head(config: HeadConfig) -> Head:
     return Head(config, matrix, matrix)
 
 
-def find_layout(
-    checkpoint: Checkpoint, base_fields: Mapping[str, Any] | None = None, base_type: str = ""
-) -> Layout:
+def find_layout(checkpoint: Checkpoint, base: LoadedBase | None = None) -> Layout:
     """Check the names, shapes and types of a checkpoint's head.
 
-    `base_fields` and `base_type` describe a loaded base. They take the place of a model's
-    `config.json`, and the base's final norm may then be absent, with no entry in `pieces`.
+    A loaded `base` takes the place of a model's `config.json`. Its final norm may then be absent,
+    with no entry in `pieces`.
     """
     config = folder_config(checkpoint)
-    layout = _search(checkpoint, config, base_fields)
-    model_type = text_settings(checkpoint.config).get("model_type") or base_type
+    model_type = model_type_of(checkpoint.config) or model_type_of(base.config if base else {})
+    layout = _search(checkpoint, config, base, model_type)
     # A head folder has ERNIE's names whatever its arithmetic, which only its config tells.
-    if config is None and model_type and model_type not in layout.scheme.model_types:
+    if config is None and model_type and model_type not in layout.family.model_types:
         layout.notes.append(
-            f"{checkpoint.source}: the head is read as {layout.scheme.family}'s, going by its "
+            f"{checkpoint.source}: the head is read as {layout.family.name}'s, going by its "
             f"names, but the model has type {model_type!r}. If the weights are from a head "
             f"folder, give that folder: without its {CONFIG_FILE} the drafts may be wrong."
         )
@@ -95,19 +105,19 @@ def find_layout(
 
 
 def _search(
-    checkpoint: Checkpoint, config: HeadConfig | None, base_fields: Mapping[str, Any] | None
+    checkpoint: Checkpoint, config: HeadConfig | None, base: LoadedBase | None, model_type: str
 ) -> Layout:
     """Look among the listed tensors, and failing that in every file."""
     listed = checkpoint.listed
     try:
-        return _layout(checkpoint, listed, config, base_fields)
-    except CheckpointError as error:
-        _refuse_unsupported(checkpoint, listed)
-        if not isinstance(error, NoHeadError | _MissingTensorError):
-            raise
+        return _layout(checkpoint, listed, config, base, model_type)
+    except (NoHeadError, _MissingTensorError):
+        schemes.refuse_unsupported(checkpoint.source, listed, model_type)
         unlisted = checkpoint.unlisted()
-        _refuse_unsupported(checkpoint, [name for name, _ in unlisted])
-        side_files = sorted({file for name, file in unlisted if scheme_of(name)})
+        every = [*listed, *(name for name, _ in unlisted)]
+        schemes.refuse_unsupported(checkpoint.source, every, model_type)
+        own = head_tensors(every)
+        side_files = sorted({file for name, file in unlisted if name in own})
         if not side_files:
             raise
     files = dict(listed)
@@ -117,7 +127,7 @@ def _search(
                 f"{checkpoint.source}: tensor {name!r} is in both {files[name]} and {file}; "
                 "remove the file that is out of date"
             )
-    layout = _layout(checkpoint, files, config, base_fields)
+    layout = _layout(checkpoint, files, config, base, model_type)
     layout.notes.append(
         f"{checkpoint.source}: the index is incomplete. The head was found in "
         f"{', '.join(side_files)}, where other engines may miss it."
@@ -125,52 +135,52 @@ def _search(
     return layout
 
 
-def _refuse_unsupported(checkpoint: Checkpoint, names: Iterable[str]) -> None:
-    model_type = str(checkpoint.config.get("model_type"))
-    schemes.refuse_unsupported(checkpoint.source, list(names), model_type)
-
-
 def _layout(
     checkpoint: Checkpoint,
     files: Mapping[str, str],
     config: HeadConfig | None,
-    base_fields: Mapping[str, Any] | None,
+    base: LoadedBase | None,
+    model_type: str,
 ) -> Layout:
-    scheme = _only_scheme(checkpoint, files)
-    final_norm = unwrapped(scheme.names["final_gain"][0])
-    own = [name for name in files if scheme_of(name) or schemes.is_named(name, final_norm)]
-    numbers = {int(found[1]) for name in own if (found := re.search(r"\.(\d{1,9})\.", name))}
-    first = min(numbers, default=0) if scheme.follows_base_layers else 0
-    base_has_norm = config is None and base_fields is not None and not scheme.owns(final_norm)
+    found = head_tensors(files)
+    family = _only_family(checkpoint, found, model_type)
+    names, own, numbers = family.names, list(found), schemes.layer_numbers(found)
+    first = min(numbers, default=0) if names.follows_base_layers else 0
+    base_norm = unwrapped(BASE_NORM)
+    if names.final_gain == BASE_NORM:
+        own += [name for name in files if schemes.is_named(name, base_norm)]
+    base_has_norm = config is None and base is not None and names.final_gain == BASE_NORM
     if config is None:
-        config = _native_config(checkpoint, scheme, base_fields, len(numbers))
-    layout = Layout(checkpoint, scheme, config, files)
+        config = _native_config(checkpoint, family, base, len(numbers))
+    layout = Layout(checkpoint, family, config, files)
     left = _by_plain_name(layout, own)
     _refuse_quantised(layout, own)
-    biases = _spellings(scheme, "qkv_bias", first)
-    if any(all(name in left for name in spelling) for spelling in biases):
+    if config.block_config is None and _has_biases(layout, left, first):
         layout.config = replace(config, qkv_bias=True)
 
-    for key, parameter in empty_head(layout.config).state_dict().items():
-        if key == "final_gain" and base_has_norm and final_norm not in left:
+    with blaming(f"{checkpoint.source}: {CONFIG_FILE}"):
+        parameters = empty_head(layout.config).state_dict()
+    for key, parameter in parameters.items():
+        if key == BASE_GAIN or (key == "final_gain" and base_has_norm and base_norm not in left):
             continue
         layout.pieces[key] = _take_pieces(layout, left, key, parameter, first)
     layout.draft_vocab = left.pop(unwrapped(DRAFT_VOCAB_TENSOR), None)
-    _sort_the_rest(layout, left.values())
+    _sort_the_rest(layout, left.values(), first)
     return layout
 
 
-def _only_scheme(checkpoint: Checkpoint, names: Iterable[str]) -> NamingScheme:
-    found = {scheme.family: (scheme, name) for name in names if (scheme := scheme_of(name))}
-    if not found:
+def _only_family(checkpoint: Checkpoint, found: dict[str, Names], model_type: str) -> Family:
+    family = schemes.family_with(found, model_type)
+    if family is None:
         raise no_head(checkpoint.source, bool(declared_layers(checkpoint.config)))
-    if len(found) > 1:
-        examples = " and ".join(f"{name!r} ({family})" for family, (_, name) in found.items())
+    if len(kinds := {names: name for name, names in found.items()}) > 1:
+        owners = {other.names: other.name for other in reversed(FAMILIES)}
+        examples = " and ".join(f"{name!r} ({owners[names]})" for names, name in kinds.items())
         raise CheckpointError(
             f"{checkpoint.source} holds a head under two sets of names, as in {examples}; "
             "remove the duplicate"
         )
-    return next(iter(found.values()))[0]
+    return family
 
 
 def no_head(source: str, is_promised: bool, model: str | None = None) -> NoHeadError:
@@ -187,7 +197,7 @@ def no_head(source: str, is_promised: bool, model: str | None = None) -> NoHeadE
 
 
 def _native_config(
-    checkpoint: Checkpoint, scheme: NamingScheme, base_fields: Mapping[str, Any] | None, found: int
+    checkpoint: Checkpoint, family: Family, base: LoadedBase | None, found: int
 ) -> HeadConfig:
     activation = text_settings(checkpoint.config).get("hidden_act", "silu")
     if activation not in ("silu", "swish"):
@@ -195,10 +205,26 @@ def _native_config(
             f"{checkpoint.source}: {CONFIG_FILE} has hidden_act {activation!r}, and a head's "
             "block only has silu; train a head with `mtp train`"
         )
-    fields = base_fields or native_fields(checkpoint, scheme) | {"base_model": checkpoint.address}
+    if base is None:
+        fields = native_fields(checkpoint.source, checkpoint.config, family)
+        fields["base_model"] = checkpoint.address
+    elif family.is_known_by_names:
+        fields = dict(base.fields)
+    else:  # Only a config of the family's own has all of the block's settings.
+        is_kin = model_type_of(base.config) in family.model_types
+        fields = native_fields(
+            checkpoint.source, base.config if is_kin else checkpoint.config, family
+        )
+        fields |= {name: base.fields[name] for name in _OF_ANY_BASE}
     layers = declared_layers(checkpoint.config) or found or 1
     with blaming(f"{checkpoint.source}: {CONFIG_FILE}"):
-        return HeadConfig(**fields, **scheme.settings, num_nextn_predict_layers=layers)
+        config = HeadConfig(**fields, **family.settings, num_nextn_predict_layers=layers)
+    if layers > 1 and family.names.final_gain != BASE_NORM:
+        raise CheckpointError(
+            f"{checkpoint.source} has a {family.name} head of {layers} layers, and fused-mtp runs "
+            "that family's with one; use your engine's own support for it"
+        )
+    return config
 
 
 def _by_plain_name(layout: Layout, names: Iterable[str]) -> dict[str, str]:
@@ -210,7 +236,7 @@ def _by_plain_name(layout: Layout, names: Iterable[str]) -> dict[str, str]:
 
 
 def _refuse_quantised(layout: Layout, names: Iterable[str]) -> None:
-    for kind, pattern in schemes.QUANTISED.items():
+    for kind, pattern in quantisation.UNREADABLE.items():
         for name in filter(pattern.search, names):
             raise _quantised(layout, name, kind)
 
@@ -223,76 +249,93 @@ def _quantised(layout: Layout, name: str, kind: str) -> CheckpointError:
     )
 
 
-def _spellings(scheme: NamingScheme, parameter: str, layer: int) -> list[list[str]]:
-    """Return the plain names of a parameter's parts, and then of their stack if it has parts."""
-    parts = [unwrapped(name.format(layer=layer)) for name in scheme.names[parameter]]
-    if len(parts) == 1:
-        return [parts]
-    block, module, kind = parts[0].rsplit(".", 2)
-    return [parts, [f"{block}.{schemes.STACKED_MODULES[module]}.{kind}"]]
+def _has_biases(layout: Layout, left: dict[str, str], first: int) -> bool:
+    names, key = layout.family.names, "layers.0.qkv_bias"
+    parts = names.parts(layout.config, key, (), first)
+    is_stacked = unwrapped(names.whole(key, first)) in left
+    return is_stacked or all(unwrapped(name) in left for name, _ in parts)
 
 
 def _take_pieces(
     layout: Layout, left: dict[str, str], key: str, parameter: torch.Tensor, first: int
 ) -> list[Piece]:
     """Remove a parameter's tensors from `left`, and return how they make it up."""
-    *path, kind = key.split(".")
-    parts, *stack = _spellings(layout.scheme, kind, first + (int(path[1]) if path else 0))
-    stacked = left.pop(stack[0][0], None) if stack else None
-    if stacked:
-        _check_tensor(layout, stacked, parameter.shape)
-    views = stored_views(layout.config, {key: parameter}).values()
-    pieces, start = [], 0
-    for part, view in zip(parts, views, strict=True):
-        rows = slice(start, start := start + len(view))
-        name = left.pop(part, None)
-        if stacked and name:
-            raise layout.fault(name, f"is a duplicate of a part of {stacked!r}; remove one of them")
-        if stacked:
-            pieces.append(Piece(rows, stacked, rows))
-            continue
-        if name is None:
+    names, source = layout.family.names, layout.checkpoint.source
+    parts = names.parts(layout.config, key, parameter.shape, first)
+    if whole := left.pop(unwrapped(names.whole(key, first)), None):
+        for name in filter(None, (left.get(unwrapped(part)) for part, _ in parts)):
+            raise layout.fault(name, f"is a duplicate of a part of {whole!r}; remove one of them")
+        shape = parameter.shape
+        if not (key.endswith(".projection") and layout.describe(whole).shape == shape[::-1]):
+            return [_piece(layout, left, whole, (), shape)]
+        layout.notes.append(
+            f"{source}: tensor {whole!r} is stored as {list(shape[::-1])}, and was transposed."
+        )
+        return [replace(_piece(layout, left, whole, (), shape[::-1]), transposed=True)]
+    pieces = []
+    for part, index in parts:
+        if (stored := left.pop(unwrapped(part), None)) is None:
             raise _MissingTensorError(
-                f"{layout.checkpoint.source}: tensor {'model.' + part!r} is missing from the "
-                f"{layout.scheme.family} head; {_WHOLE_HEAD}"
+                f"{source}: tensor {part!r} is missing from the {layout.family.name} head; "
+                f"{_WHOLE_HEAD}"
             )
-        transposed = kind == "projection" and layout.describe(name).shape == view.shape[::-1]
-        _check_tensor(layout, name, view.shape[::-1] if transposed else view.shape)
-        if transposed:
-            layout.notes.append(
-                f"{layout.checkpoint.source}: tensor {name!r} is stored as "
-                f"{list(view.shape[::-1])}, and was transposed."
-            )
-        pieces.append(Piece(rows, name, slice(None), transposed))
+        pieces.append(_piece(layout, left, stored, index, parameter[index].shape))
     return pieces
 
 
-def _check_tensor(layout: Layout, name: str, shape: tuple[int, ...]) -> None:
+def _piece(
+    layout: Layout, left: dict[str, str], name: str, index: Index, shape: tuple[int, ...]
+) -> Piece:
     stored = layout.describe(name)
-    if stored.dtype not in FLOAT_TYPES:
-        is_fp8 = stored.dtype.startswith(("F8", "torch.float8"))
-        raise _quantised(layout, name, f"FP8, {stored.dtype}" if is_fp8 else stored.dtype)
+    is_fp8 = stored.dtype in quantisation.FP8_TYPES and len(shape) > 1
+    if not is_fp8 and stored.dtype not in FLOAT_TYPES:
+        raise _quantised(layout, name, stored.dtype)
     if stored.shape != shape:
         raise layout.fault(
             name,
             f"has shape {list(stored.shape)}, but the config needs {list(shape)}; "
             "check that the head belongs to this base",
         )
+    spellings = (unwrapped(name) + suffix for suffix in quantisation.SCALE_SUFFIXES)
+    scales = next((left.pop(spelling) for spelling in spellings if spelling in left), None)
+    if scales is None:
+        if is_fp8:
+            raise _MissingTensorError(
+                f"{layout.checkpoint.source}: tensor {name!r} is FP8, and its scales "
+                f"{name + quantisation.SCALE_SUFFIXES[0]!r} are missing; {_WHOLE_HEAD}"
+            )
+        return Piece(name, index)
+    info = layout.describe(scales)
+    # Beside a float weight, nothing tells whether the scales were applied already.
+    if not is_fp8 or info.dtype not in quantisation.SCALE_TYPES:
+        raise _quantised(layout, scales, f"{info.dtype} scales for {stored.dtype} values")
+    if not (block := quantisation.block_shape(shape, info.shape, layout.checkpoint.config)):
+        raise layout.fault(
+            scales,
+            f"has shape {list(info.shape)}, which doesn't divide {list(shape)} into blocks; set "
+            f"quantization_config.weight_block_size in {CONFIG_FILE}",
+        )
+    return Piece(name, index, scales=(scales, block))
 
 
-def _sort_the_rest(layout: Layout, names: Iterable[str]) -> None:
+def _sort_the_rest(layout: Layout, names: Iterable[str], first: int) -> None:
     used = {unwrapped(piece.name) for pieces in layout.pieces.values() for piece in pieces}
+    repeated = tuple(unwrapped(name.format(layer=first)) for name in layout.family.names.repeated)
     for name in names:
         module, _, kind = unwrapped(name).rpartition(".")
-        if schemes.RECOMPUTED.search(name):
-            layout.recomputed.append(name)
+        if _RECOMPUTED.search(name):
+            layout.ignored[name] = "computed from the config"
+        elif unwrapped(name).startswith(repeated):
+            layout.ignored[name] = "the base's own is used"
+        elif quantisation.ACTIVATION_SCALE.search(name):
+            layout.ignored[name] = "activations aren't quantised"
         elif kind == "bias" and f"{module}.weight" in used:
             layout.describe(name)
             layout.zero_biases.append(name)
         else:
             raise layout.fault(
                 name,
-                f"has no place in the {layout.scheme.family} head of "
+                f"has no place in the {layout.family.name} head of "
                 f"{layout.config.num_nextn_predict_layers} layer(s), and the drafts would be "
                 f"wrong without it; {_WHOLE_HEAD}",
             )

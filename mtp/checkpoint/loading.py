@@ -11,12 +11,14 @@ from transformers import PreTrainedModel
 
 from mtp.checkpoint.base import fields_from_base, final_norm, shared_matrices
 from mtp.checkpoint.finding import find_for_base
+from mtp.checkpoint.following import Follower
 from mtp.checkpoint.identity import Kinship, compare, fingerprint
-from mtp.checkpoint.layout import Layout, empty_head, find_layout
+from mtp.checkpoint.layout import Layout, LoadedBase, empty_head, find_layout
 from mtp.checkpoint.location import HubOptions
 from mtp.checkpoint.reading import read_layout, stored_embeddings
 from mtp.checkpoint.settings import folder_config
 from mtp.errors import CheckpointError
+from mtp.head.folder import BASE_GAIN
 from mtp.head.module import Head
 from mtp_kernels.backend import Backend, resolve_backend
 
@@ -52,7 +54,7 @@ def load_head(
             "make them agree with base.resize_token_embeddings"
         )
     fields = fields_from_base(base, (embeddings, output))
-    read = partial(find_layout, base_fields=fields, base_type=base.config.model_type)
+    read = partial(find_layout, base=LoadedBase(base.config.to_dict(), fields))
     layout = find_for_base(base, embeddings, source, revision, read, **hub)
     where = layout.checkpoint.source
     check_base(layout, embeddings, output)
@@ -65,9 +67,12 @@ def load_head(
     state = stored.state
     if "final_gain" not in state:
         state["final_gain"] = _base_norm(where, base).to(output, copy=True)
+    if config.hidden_before_norm:
+        state[BASE_GAIN] = _base_norm(where, base).to(output)
     head = empty_head(config)
     head.load_state_dict(state, assign=True)
     head.embeddings, head.output, head.backend = embeddings, output, backend
+    head.follow = Follower(base)
     if stored.draft_vocab is not None:
         kept = stored.draft_vocab[stored.draft_vocab < len(output)]
         head.set_draft_vocab(kept if len(kept) else None)
@@ -126,7 +131,7 @@ def _base_norm(where: str, base: PreTrainedModel) -> Tensor:
     gain = final_norm(base)
     if gain is None:
         raise CheckpointError(
-            f"{where}: tensor 'model.norm.weight' is missing, and the base has no such norm to "
-            "share; give the whole checkpoint that the head came with"
+            f"{where}: the head needs tensor 'model.norm.weight', and the base has no such norm to "
+            "share; give the whole checkpoint that the head came with, or the base that it is for"
         )
     return gain.detach()

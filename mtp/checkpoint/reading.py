@@ -13,6 +13,7 @@ from mtp.checkpoint.files import Checkpoint
 from mtp.checkpoint.formats import FLOAT_TYPES
 from mtp.checkpoint.identity import fingerprint
 from mtp.checkpoint.layout import Layout, Piece, empty_head, find_layout
+from mtp.checkpoint.quantisation import dequantise
 from mtp.checkpoint.schemes import is_named
 from mtp.checkpoint.settings import folder_config, text_settings
 from mtp.head.config import HeadConfig
@@ -52,8 +53,15 @@ def read_layout(layout: Layout, like: Tensor | None = None) -> StoredHead:
                 "is a bias that isn't zero. A head has biases only on all three of q, k and v, "
                 "and its drafts would be wrong without this one; train a head with `mtp train`",
             )
-    empty = empty_head(layout.config).state_dict()
-    state = {key: _read_parameter(layout, key, empty[key].shape, like) for key in layout.pieces}
+    empty, state = empty_head(layout.config), {}
+    shapes, buffers = empty.state_dict(), dict(empty.named_buffers())
+    for key in layout.pieces:
+        dtype = _stored_dtype(layout, key) if like is None else like.dtype
+        dtype = torch.float32 if key in buffers else dtype  # a router's bias
+        device = "cpu" if like is None else like.device
+        state[key] = _read_parameter(
+            layout, key, torch.empty_like(shapes[key], dtype=dtype, device=device)
+        )
     config = layout.config
     if folder_config(layout.checkpoint) is None:
         sample = stored_fingerprint(layout.checkpoint, layout.files, config)
@@ -61,20 +69,24 @@ def read_layout(layout: Layout, like: Tensor | None = None) -> StoredHead:
     return StoredHead(config, state, _read_draft_vocab(layout))
 
 
-def _read_parameter(layout: Layout, key: str, shape: torch.Size, like: Tensor | None) -> Tensor:
-    pieces = layout.pieces[key]
-    if like is None:
-        dtypes = (FLOAT_TYPES[layout.describe(piece.name).dtype] for piece in pieces)
-        like = torch.empty(0, dtype=reduce(torch.promote_types, dtypes), device="cpu")
-    parameter = like.new_empty(shape)
-    swap_halves = layout.scheme.hidden_first and key.endswith(".projection")
-    for piece in pieces:
-        _copy_piece(layout, piece, parameter[piece.rows], swap_halves)
+def _stored_dtype(layout: Layout, key: str) -> torch.dtype:
+    """FP8 is widened to bf16, which has its range and the precision that such a model runs in."""
+    stored = (layout.describe(piece.name).dtype for piece in layout.pieces[key])
+    return reduce(torch.promote_types, (FLOAT_TYPES.get(name, torch.bfloat16) for name in stored))
+
+
+def _read_parameter(layout: Layout, key: str, parameter: Tensor) -> Tensor:
+    swap_halves = layout.family.names.hidden_first and key.endswith(".projection")
+    for piece in layout.pieces[key]:
+        _copy_piece(layout, piece, parameter[piece.index], swap_halves)
     return parameter
 
 
 def _copy_piece(layout: Layout, piece: Piece, target: Tensor, swap_halves: bool) -> None:
-    stored = layout.read(piece.name)[piece.stored_rows]
+    stored = layout.read(piece.name)
+    if piece.scales is not None:
+        name, block = piece.scales
+        stored = dequantise(stored, layout.read(name), block, target.dtype)
     stored = stored.T if piece.transposed else stored
     target.copy_(stored.roll(len(stored), dims=1) if swap_halves else stored)
     if _is_finite(target):

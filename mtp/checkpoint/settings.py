@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
 
 from mtp.checkpoint.files import Checkpoint
-from mtp.checkpoint.schemes import NamingScheme
 from mtp.errors import CheckpointError
 from mtp.head.config import MODEL_TYPE, HeadConfig
+from mtp.head.families.family import Family
 from mtp.head.folder import CONFIG_FILE
 
 LAYER_COUNT_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
@@ -44,6 +45,10 @@ def text_settings(stored: Mapping[str, Any]) -> Mapping[str, Any]:
     """Return the language model's part of a `config.json`."""
     inner = stored.get("text_config")
     return {**stored, **inner} if isinstance(inner, Mapping) else stored
+
+
+def model_type_of(stored: Mapping[str, Any]) -> str:
+    return str(text_settings(stored).get("model_type") or "")
 
 
 def declared_layers(stored: Mapping[str, Any]) -> Any:
@@ -87,19 +92,24 @@ def block_fields(config: Any, vocab_size: int, hidden_size: int) -> dict[str, An
     }
 
 
-def native_fields(checkpoint: Checkpoint, scheme: NamingScheme) -> dict[str, Any]:
-    """Return the fields of a head that is shaped like the blocks of its own checkpoint."""
+def native_fields(source: str, config: Mapping[str, Any], family: Family) -> dict[str, Any]:
+    """Return the fields of a head that is shaped like the blocks of a model with this config."""
     # Imported here because it takes seconds, and a head folder needs none of it.
     from transformers import AutoConfig
 
-    stored = text_settings(checkpoint.config)
+    stored = text_settings(config)
     if "hidden_size" not in stored:
         raise CheckpointError(
-            f"{checkpoint.source} has no {CONFIG_FILE} with the model's sizes; "
+            f"{source} has no {CONFIG_FILE} with the model's sizes; "
             "put the model's own beside the weights"
         )
+    model_type, own_keys = family.model_types[0], family.block.keys if family.block else ()
     # The family's class knows its defaults and RoPE's older spellings, and runs no remote code.
-    with blaming(f"{checkpoint.source}: {CONFIG_FILE}"):
-        given = {key: stored[key] for key in _BLOCK_KEYS if key in stored}
-        config = AutoConfig.for_model(scheme.model_types[0], **given)
-        return block_fields(config, config.vocab_size, config.hidden_size)
+    with blaming(f"{source}: {CONFIG_FILE}"):
+        given = {key: deepcopy(stored[key]) for key in (*_BLOCK_KEYS, *own_keys) if key in stored}
+        model = AutoConfig.for_model(model_type, **given)
+        fields = block_fields(model, model.vocab_size, model.hidden_size)
+    # Its axes for images coincide on text, which is all that a head reads.
+    rope = {k: v for k, v in fields["rope_parameters"].items() if not k.startswith("mrope_")}
+    own = {"model_type": model_type} | {key: getattr(model, key) for key in own_keys}
+    return fields | {"rope_parameters": rope, "block_config": own if family.block else None}

@@ -4,6 +4,7 @@ import argparse
 import json
 import shlex
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -49,19 +50,17 @@ def run(arguments: argparse.Namespace) -> None:
     if (arguments.draft_vocab is None) != (arguments.data is None):
         raise ValueError("give --draft-vocab and --data together")
 
-    from mtp.checkpoint.files import Checkpoint
-    from mtp.checkpoint.layout import find_layout
+    from mtp.checkpoint.finding import find_head
     from mtp.checkpoint.location import Repository
     from mtp.checkpoint.reading import read_layout
-    from mtp.checkpoint.shipped import pointing_to_shipped
-    from mtp.checkpoint.writing import new_folder
-    from mtp.head.folder import write_folder
+    from mtp.evaluate.text import printable
+    from mtp.files import writing
+    from mtp.head.folder import write_files
     from mtp.vllm_plugin import speculative_config
 
-    with new_folder(arguments.out) as folder, pointing_to_shipped(arguments.checkpoint):
-        checkpoint = Checkpoint(arguments.checkpoint, arguments.revision)
-        layout = find_layout(checkpoint)
-        base = layout.config.base_model
+    with writing(arguments.out, "new folder") as folder:
+        layout = find_head(arguments.checkpoint, arguments.revision)
+        checkpoint, base = layout.checkpoint, layout.config.base_model
         is_hub_base = base == checkpoint.model and isinstance(checkpoint.folder, Repository)
         revision = arguments.revision if is_hub_base else None
         vocab = arguments.data and _count(arguments, base, revision, layout.config.vocab_size)
@@ -69,7 +68,7 @@ def run(arguments: argparse.Namespace) -> None:
         int8 = head.config.draft_int8 if arguments.int8 is None else arguments.int8
         kept = None if arguments.no_draft_vocab else head.draft_vocab
         config = replace(head.config, draft_int8=int8)
-        write_folder(folder, config, head.state, vocab.token_ids if vocab else kept)
+        write_files(folder, config, head.state, vocab.token_ids if vocab else kept)
 
     print(f"Saved the head in {arguments.out}.")
     if vocab:
@@ -79,7 +78,7 @@ def run(arguments: argparse.Namespace) -> None:
         words.append("--trust-remote-code")
     speculation = speculative_config(base, arguments.out)
     words += ["--speculative-config", json.dumps(speculation, ensure_ascii=False)]
-    print(f"Serve it with:\n{shlex.join(words)}")
+    print(f"Serve it with:\n{printable(shlex.join(words))}")
 
 
 def _is_new_to_transformers(config: dict[str, Any]) -> bool:
@@ -92,10 +91,11 @@ def _count(
     arguments: argparse.Namespace, base: str, revision: str | None, vocab_size: int
 ) -> "DraftVocab":
     from mtp.cli.base_model import load_tokenizer
-    from mtp.evaluate.records import read_texts
+    from mtp.data.files import read_texts
     from mtp.head.vocabulary import count_draft_vocab
 
-    texts = list(read_texts(arguments.data))  # A bad file is named before any download.
+    rest = read_texts(arguments.data)
+    texts = chain([next(rest)], rest)  # A bad file is named before any download.
     if not base:
         raise ValueError(f"{arguments.checkpoint} names no base to tokenise with; set base_model")
     tokenizer = load_tokenizer(base, revision, arguments.trust_remote_code)

@@ -17,11 +17,13 @@ def add_parser(commands: Commands) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from mtp.checkpoint.files import Checkpoint
+    from mtp.checkpoint.finding import find_head
     from mtp.checkpoint.grafting import graft
-    from mtp.checkpoint.reading import read_head
-    from mtp.checkpoint.writing import new_folder
+    from mtp.checkpoint.reading import read_layout
+    from mtp.files import writing
 
-    with new_folder(arguments.out) as folder:
+    with writing(arguments.out, "new folder") as folder:
         target = Checkpoint(arguments.checkpoint, arguments.revision)
-        scheme = graft(read_head(arguments.head, arguments.head_revision), target, folder)
-    print(f"Saved the model in {arguments.out}, with its head under {scheme.family}'s names.")
+        head = read_layout(find_head(arguments.head, arguments.head_revision))
+        family = graft(head, target, folder)
+    print(f"Saved the model in {arguments.out}, with its head under {family.name}'s names.")

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING
@@ -23,9 +24,11 @@ def add_parser(commands: Commands) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from mtp.checkpoint.report import inspect_checkpoint
     from mtp.errors import CheckpointError
+    from mtp.evaluate.text import printable
 
     report = inspect_checkpoint(arguments.checkpoint, arguments.revision)
-    print(json.dumps(asdict(report), indent=2) if arguments.json else "\n".join(_lines(report)))
+    lines = (printable(line.replace("\n", "\\n")) for line in _lines(report))
+    print(json.dumps(asdict(report), indent=2) if arguments.json else "\n".join(lines))
     if report.problems:
         raise CheckpointError(report.problems[0])
 
@@ -34,11 +37,15 @@ def _lines(report: "Report") -> Iterator[str]:
     yield f"Family:   {report.family or 'none found'}"
     if (config := report.config) is None:
         return
+    if report.found_in != report.source:
+        yield f"Found in: {report.found_in}"
     yield f"Base:     {config['base_model'] or 'not recorded'}"
+    block = config.get("block_config")
+    mlp = f"experts as in {block['model_type']}" if block else f"MLP {config['intermediate_size']}"
     yield (
         f"Shape:    {config['num_nextn_predict_layers']} layer(s), hidden {config['hidden_size']}, "
         f"{config['num_attention_heads']}/{config['num_key_value_heads']} heads, "
-        f"MLP {config['intermediate_size']}, vocabulary {config['vocab_size']}"
+        f"{mlp}, vocabulary {config['vocab_size']}"
     )
     yield f"Size:     {report.parameters:,} parameters, {report.bytes / 1e6:,.1f} MB"
     yield f"Shared:   the base's {', '.join(report.shared)}"
@@ -47,11 +54,16 @@ def _lines(report: "Report") -> Iterator[str]:
         yield f"          {name!r}: {reason}"
     yield "Tensors:"
     width = max(len(tensor["name"]) for tensor in report.tensors)
-    for tensor in report.tensors:
+    parameter_width = max(len(tensor["parameter"]) for tensor in report.tensors)
+    # A head can have thousands of tensors for its experts, and all are alike.
+    shown = [t for t in report.tensors if not re.search(r"\.experts\.[1-9]", t["name"])]
+    for tensor in shown:
         yield (
-            f"  {tensor['name']:{width}}  ->  {tensor['parameter']:24}"
-            f"{tensor['dtype']:5}{tensor['shape']}"
+            f"  {tensor['name']:{width}}  ->  {tensor['parameter']:{parameter_width}}  "
+            f"{tensor['dtype']:4} {tensor['shape']}"
         )
+    if further := len(report.tensors) - len(shown):
+        yield f"  and {further} like those of expert 0, which --json lists"
     for warning in report.warnings:
         yield f"Warning:  {warning}"
     yield "Problems: none in the headers; values are checked when the head loads"

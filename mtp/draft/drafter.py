@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mtp.block.graphs import Capture, Graphs, capture_for
+from mtp.block.graphs import Capture, capture_for
 from mtp.draft.levels import Entries, Picking, search
-from mtp.draft.step import FusedStep, Step, path_of
+from mtp.draft.step import FusedStep, Step, graphs_for, path_of
 from mtp.head.module import Head
 
 
@@ -31,7 +31,7 @@ class _Rows:
     """What a drafter knows of its texts."""
 
     def __init__(self, step: Step, batch: int, capture: Capture | None) -> None:
-        self.step, self.graphs = step, capture and Graphs(capture, step.cache)
+        self.step, self.graphs = step, graphs_for(step, capture)
         self.lengths = step.cache.entries.new_zeros(batch, 1, dtype=torch.long)
         self.longest = 0  # A bound that the host knows without asking the device.
         self.newest: Entries | None = None

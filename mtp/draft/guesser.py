@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from mtp.block.graphs import Capture, Graphs
+from mtp.block.graphs import Capture
 from mtp.draft.calibration import Guesses
 from mtp.draft.levels import Entries, Levels, Picking, search
 from mtp.draft.lookup import Lookup
-from mtp.draft.step import Step
+from mtp.draft.step import Step, graphs_for
 
 Branch = tuple[int, ...]  # the drafts from a tree's root to a node
 
@@ -37,7 +37,7 @@ class Guesser:
     """Follows one batch. With graphs it guesses a whole beam at once, and otherwise on demand."""
 
     def __init__(self, step: Step, capture: Capture | None) -> None:
-        self._step, self._graphs = step, capture and Graphs(capture, step.cache)
+        self._step, self._graphs = step, graphs_for(step, capture)
         self._warned = False
         self.forget()
 

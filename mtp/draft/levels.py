@@ -39,7 +39,7 @@ class Levels:
 
     def __init__(self, step: Step, entries: Entries, picking: Picking) -> None:
         self._step, self._picking, self._layer = step, picking, step.layers - 1
-        tokens, hidden, positions = entries
+        tokens, hidden, positions = entries.tokens, step.inputs(entries.hidden), entries.positions
         self.early: list[Picks] = []
         # Each further layer reads the layer before it, and tokens that are one further on.
         for layer in range(self._layer):

@@ -1,4 +1,4 @@
-"""One step of the head, on the fused operations."""
+"""One step of the head, on the fused operations. Only a block with experts is transformers'."""
 
 from typing import NamedTuple, Protocol
 
@@ -7,8 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mtp.block.cache import KeyValueCache, Placement
-from mtp.block.stack import make_stack
-from mtp.head.draft_weights import DraftWeights
+from mtp.block.graphs import Capture, Graphs
+from mtp.block.stack import Stack, make_stack
+from mtp.block.weights import BlockWeights
+from mtp.draft.layer_stack import LayerStack
+from mtp.head.draft_weights import DraftWeights, LayerWeights
+from mtp.head.layer import undo_norm
 from mtp.head.module import Head
 from mtp_kernels import norm_concat_linear, norm_topk
 from mtp_kernels.backend import Path, resolve_backend
@@ -33,7 +37,14 @@ class Step(Protocol):
     def cache(self) -> KeyValueCache:
         """The first layer's. All have its device, dtype and capacity."""
 
+    @property
+    def fits_a_graph(self) -> bool:
+        """False if the host must wait for the device, as to learn which experts to run."""
+
     def reserve(self, slots: int) -> None: ...
+
+    def inputs(self, base_hidden: Tensor) -> Tensor:
+        """Turn the base's states into those that the first layer takes."""
 
     def forward(self, layer: int, tokens: Tensor, hidden: Tensor, placement: Placement) -> Tensor:
         """Write entries [batch, seq] to a layer's cache, and return its block's results."""
@@ -54,23 +65,33 @@ def path_of(head: Head) -> Path:
 
 def describe_step(head: Head) -> str:
     """Say which code drafts for this head."""
-    return f"the {_DESCRIPTIONS[path_of(head)]} on {head.output.device}"
+    block = "" if head.config.block_config is None else "transformers' decoder layer and "
+    return f"{block}the {_DESCRIPTIONS[path_of(head)]} on {head.output.device}"
+
+
+def graphs_for(step: Step, capture: Capture | None) -> Graphs | None:
+    return Graphs(capture, step.cache) if capture and step.fits_a_graph else None
 
 
 class FusedStep:
     def __init__(self, weights: DraftWeights, path: Path, batch: int) -> None:
         self._weights, self._config, self._path = weights, weights.config, path
-        like = weights.layers[0].embed_gain
-        like = like.float() if path == "cpu" else like
-        shape = 1, batch, self._config.num_key_value_heads
-        self._caches = [KeyValueCache(*shape, weights.rope, like) for _ in weights.layers]
+        dtype = torch.float32 if path == "cpu" else weights.dtype
+        like, (kv_heads, size) = weights.embeddings.new_empty(0, dtype=dtype), weights.cache_shape
+        self._caches = [
+            KeyValueCache(1, batch, kv_heads, weights.rope, like, size) for _ in weights.layers
+        ]
         pairs = zip(weights.layers, self._caches, strict=True)
-        self._stacks = [make_stack([layer.block], cache, path) for layer, cache in pairs]
+        self._stacks = [_stack(layer, cache, path) for layer, cache in pairs]
         self.layers, self.cache = len(weights.layers), self._caches[0]
+        self.fits_a_graph = self._config.block_config is None
 
     def reserve(self, slots: int) -> None:
         for cache in self._caches:
             cache.reserve(slots)
+
+    def inputs(self, base_hidden: Tensor) -> Tensor:
+        return undo_norm(base_hidden.to(self.cache.entries.dtype), self._weights.base_gain)
 
     def forward(self, layer: int, tokens: Tensor, hidden: Tensor, placement: Placement) -> Tensor:
         x = self._join(layer, tokens, hidden, placement.positions)
@@ -122,3 +143,9 @@ class FusedStep:
             self._path,
             weight_scale=layer.projection.scale,
         )
+
+
+def _stack(layer: LayerWeights, cache: KeyValueCache, path: Path) -> Stack:
+    if isinstance(layer.block, BlockWeights):
+        return make_stack([layer.block], cache, path)
+    return LayerStack(layer.block, cache, path)

@@ -1,7 +1,7 @@
 """The MTP head."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast, get_args
@@ -11,12 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mtp.head.config import HeadConfig
-from mtp.head.draft_weights import DraftWeights, prepare_weights
+from mtp.head.draft_weights import DraftWeights, prepare_weights, state_of
 from mtp.head.folder import write_folder
 from mtp.head.layer import HeadLayer, undo_norm
 from mtp.head.rope import rope_of
+from mtp.head.sharing import push_head
 from mtp.head.vocabulary import is_draft_vocab
 from mtp_kernels.backend import Backend
+from mtp_kernels.torch_norm import rms_norm
 
 
 class Head(nn.Module):
@@ -26,6 +28,8 @@ class Head(nn.Module):
     output: Tensor
     draft_vocab: Tensor | None
     base_gain: Tensor | None  # of the base's final norm, for a head that has to undo it
+    # Points the head at its base's present matrices. Only `load_head` sets it.
+    follow: "Callable[[Head], None] | None" = None
     _prepared: tuple[object, DraftWeights] | None = None  # with the state that they were made from
 
     def __init__(
@@ -65,10 +69,18 @@ class Head(nn.Module):
         self.register_buffer("draft_vocab", None, persistent=False)
         base_gain = output.new_ones(config.hidden_size) if config.hidden_before_norm else None
         self.register_buffer("base_gain", base_gain)
+        layer = HeadLayer
+        if config.block_config is not None:
+            # Imported here because transformers takes seconds, and other heads need none of it.
+            from mtp.head.transformers_layer import TransformersLayer
+
+            layer = TransformersLayer
         self.layers = nn.ModuleList(
-            HeadLayer(config, output) for _ in range(config.num_nextn_predict_layers)
+            layer(config, output) for _ in range(config.num_nextn_predict_layers)
         )
-        self.final_gain = nn.Parameter(final_norm.detach().to(output, copy=True))
+        self.final_gain = nn.Parameter(
+            (final_norm.detach() - int(config.zero_centered_gains)).to(output)
+        )
         self.requires_grad_(False)
 
     def forward(
@@ -91,6 +103,7 @@ class Head(nn.Module):
             raise ValueError("give base_hidden, and one of next_token_ids and inputs_embeds")
         if layer < 0:
             raise ValueError(f"layer must be 0 or more, got {layer}")
+        self._follow()
         self.check_entries(
             base_hidden,
             next_token_ids=next_token_ids,
@@ -121,6 +134,7 @@ class Head(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Map the head's output [..., H] to logits over the whole vocabulary."""
+        self._follow()
         return self.config.scale_logits(F.linear(hidden, self.output))
 
     def set_draft_vocab(self, token_ids: Tensor | Sequence[int] | None) -> None:
@@ -144,20 +158,44 @@ class Head(nn.Module):
         """Write `config.json` and `model.safetensors`, without the base's embeddings."""
         write_folder(Path(folder), self.config, self.state_dict(), self.draft_vocab)
 
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        private: bool | None = None,
+        token: str | bool | None = None,
+        revision: str | None = None,
+        commit_message: str | None = None,
+        create_pr: bool = False,
+    ) -> str:
+        """Upload the head and a card, with no local path in them. Return the commit's address."""
+        return push_head(
+            self.config,
+            self.state_dict(),
+            self.draft_vocab,
+            repo_id,
+            private=private,
+            token=token,
+            revision=revision,
+            commit_message=commit_message,
+            create_pr=create_pr,
+        )
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_prepared": None}  # type: ignore[no-untyped-call]
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return state | {"_prepared": None, "follow": None}
+
+    def _follow(self) -> None:
+        if self.follow is not None and not torch.compiler.is_compiling():
+            self.follow(self)
 
     # The rest is shared with drafting and training, and is not public.
 
     @torch.no_grad()
     def draft_weights(self) -> DraftWeights:
         """Return what drafting reads, prepared again only if the head has changed."""
-        tensors = [*self.parameters(), *self.buffers()]
-        versions = [(t.data_ptr(), t.dtype, 0 if t.is_inference() else t._version) for t in tensors]
-        # Writes under inference mode, or through `.data`, count no version.
-        samples = [t.diagonal()[:16] if t.ndim == 2 else t[:16] for t in tensors]
-        state = (self.config, versions, [sample.tolist() for sample in samples])
-        known = self._prepared
+        self._follow()
+        state, known = state_of(self), self._prepared
         if known is None or known[0] != state:
             known = self._prepared = (state, prepare_weights(self))
         return known[1]
@@ -175,7 +213,7 @@ class Head(nn.Module):
     def apply_final_norm(self, x: Tensor) -> Tensor:
         if not self.config.final_norm:
             return x
-        return torch.rms_norm(x, self.final_gain.shape, self.final_gain, self.config.rms_norm_eps)
+        return rms_norm(x, self.config.gain(self.final_gain), self.config.rms_norm_eps)
 
     def check_entries(self, base_hidden: Tensor, **per_entry: Tensor | None) -> None:
         size, like = self.config.hidden_size, self.output

@@ -33,6 +33,10 @@ class Reference(qwen2.Qwen2DecoderLayer):
 
     @torch.no_grad()
     def logits(self, base, tokens, states):
+        return base.lm_head(self.states(base, tokens, states))[0].double()
+
+    @torch.no_grad()
+    def states(self, base, tokens, states):
         halves = (
             self.hidden_layernorm(states),
             self.token_layernorm(base.model.embed_tokens(tokens)),
@@ -42,7 +46,7 @@ class Reference(qwen2.Qwen2DecoderLayer):
         future = torch.full((1, 1, length, length), -torch.inf).triu(1)
         turns = self.rope(x, torch.arange(length)[None])
         x = self(x, attention_mask=future, position_embeddings=turns)
-        return base.lm_head(self.final_layernorm(x))[0].double()
+        return self.final_layernorm(x)
 
 
 def save(folder):
@@ -51,6 +55,7 @@ def save(folder):
     rope = {"rope_type": "default", "rope_theta": 640.0}
     config = Qwen2Config(**tiny.SHAPE, rope_parameters=rope, initializer_range=0.1)
     base = Qwen2ForCausalLM(config).eval()
+    base.model.norm.weight.data.uniform_(0.3, 3)
     base.save_pretrained(folder)
     tiny.byte_tokenizer().save_pretrained(folder)
     reference = Reference(base.config).eval()

@@ -7,6 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 import mtp
 from mtp.checkpoint import shipped
+from mtp.checkpoint.files import Checkpoint
 from mtp.checkpoint.report import inspect_checkpoint
 from mtp.train.start import new_head
 from tests import tiny
@@ -123,11 +124,11 @@ def test_a_shipped_head_is_found_by_name_folder_or_weights(saved, tmp_path, monk
     head.save_pretrained(tmp_path / "ours")
     tiny.edit_json(tmp_path / "ours/config.json", base_model="Owner/Tiny")
     monkeypatch.setattr(shipped, "SHIPPED_HEADS", tmp_path)
-    assert shipped.shipped_head("owner/tiny") == tmp_path / "ours"
-    assert shipped.shipped_head(str(saved / "base")) == tmp_path / "ours"
-    assert shipped.shipped_head("owner/other") is None
-    assert shipped.shipped_head(str(clean.folder)) is None
-    assert "the one that we ship" in inspect_checkpoint(str(saved / "base")).problems[0]
+    assert shipped.head_for_name("owner/tiny") == tmp_path / "ours"
+    assert shipped.head_for_checkpoint(Checkpoint(saved / "base")) == tmp_path / "ours"
+    assert shipped.head_for_name("owner/other") is None
+    assert shipped.head_for_checkpoint(Checkpoint(clean.folder)) is None
+    assert inspect_checkpoint(str(saved / "base")).config["base_model"] == "Owner/Tiny"
     base.name_or_path = "./a name that leads nowhere"
     variants.assert_same_logits(mtp.load_head(base), variants.logits(head))
 
@@ -150,7 +151,7 @@ def test_tied_bases_of_other_families(tmp_path, monkeypatch, model_type, setting
     tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
     tiny.write_tensors(folder, stored(tensors))
     monkeypatch.setattr(shipped, "SHIPPED_HEADS", tmp_path / "shipped")
-    assert shipped.shipped_head(str(folder)) == tmp_path / "shipped/ours"
+    assert shipped.head_for_checkpoint(Checkpoint(folder)) == tmp_path / "shipped/ours"
     loaded = mtp.load_head(tiny.load_base(folder))
     assert loaded.embeddings.data_ptr() == loaded.output.data_ptr()
     variants.assert_same_logits(loaded, variants.logits(head))

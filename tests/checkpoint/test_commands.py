@@ -41,16 +41,26 @@ def test_inspect_reads_headers_only(clean, tmp_path, capsys, monkeypatch):
 
 
 def test_inspect_reports_problems(clean, tmp_path, capsys):
-    variants.write(tmp_path, {"model_type": "qwen3_next"}, {"mtp.fc.weight": torch.ones(1)})
+    variants.write(tmp_path, {"model_type": "deepseek_v4"}, {"mtp.0.e_proj.weight": torch.ones(1)})
     assert run("inspect", tmp_path, "--json") == 1
     report = json.loads(capsys.readouterr().out)
-    assert report["family"] == "Qwen3-Next"
+    assert report["family"] == "DeepSeek-V4"
     assert "can't run" in report["problems"][0]
     folder = variants.write(tmp_path / "short", clean.config, clean.tensors, "own shard")
     places = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
     variants.write_index(folder, places | {"model.layers.9.weight": "gone.safetensors"})
     assert run("inspect", folder) == 0
     assert "the base is not" in capsys.readouterr().out
+
+
+def test_a_bases_name_cannot_steer_the_terminal(clean, tmp_path, capsys):
+    mtp.load_head(clean.base).save_pretrained(tmp_path / "head")
+    tiny.edit_json(tmp_path / "head/config.json", base_model="a\x1b[2J\x9bb\nProblems: none")
+    assert run("inspect", tmp_path / "head") == 0
+    text = capsys.readouterr().out
+    assert sum(line.startswith("Problems:") for line in text.splitlines()) == 1
+    assert run("extract", tmp_path / "head", "--out", tmp_path / "again") == 0
+    assert not {"\x1b", "\x9b"} & set(text + capsys.readouterr().out)
 
 
 def test_extract_prints_the_serve_command(clean, tmp_path, capsys):

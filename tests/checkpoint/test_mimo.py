@@ -1,4 +1,7 @@
+import json
+
 import pytest
+import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -9,17 +12,37 @@ from tests.checkpoint import mimo, variants
 from tests.checkpoint.variants import STATES, TOKENS, assert_same_logits
 
 
-def test_matches_the_reference_loaded_and_extracted(tmp_path, capsys):
+@torch.no_grad()
+def test_it_gets_the_states_from_before_the_final_norm(tmp_path, capsys):
     base, reference, _ = mimo.save(tmp_path / "mimo")
-    expected = reference.logits(base, TOKENS, STATES)
-    assert_same_logits(mtp.load_head(base, tmp_path / "mimo"), expected)
+    before, after = 3 * STATES, base.model.norm(3 * STATES)
+    expected = reference.logits(base, TOKENS, before)
     assert main(["extract", str(tmp_path / "mimo"), "--out", str(tmp_path / "head")]) == 0
     assert "--trust-remote-code" in capsys.readouterr().out
+    assert json.loads((tmp_path / "head/config.json").read_text())["format_version"] == 2
+    for source in ("mimo", "head"):
+        head = mtp.load_head(base, tmp_path / source)
+        assert_close(head.logits(head(TOKENS, after))[0].double(), expected, atol=2e-5, rtol=0)
+
+    # A later draft takes the head's own output as it is.
+    draft, tokens = mtp.Drafter(head).propose(TOKENS, after, 3), TOKENS
+    for step in range(3):
+        state = reference.states(base, tokens, before)[:, -1:]
+        best = base.lm_head(state).softmax(-1).max(-1)
+        assert_close((draft.confidence[:, step, None], draft.tokens[:, step, None]), tuple(best))
+        tokens, before = torch.cat([tokens, best.indices], 1), torch.cat([before, state], 1)
+
+
+def test_a_folder_of_version_1_takes_the_states_as_they_are(tmp_path, capsys):
+    base, reference, _ = mimo.save(tmp_path / "mimo")
+    mtp.load_head(base, tmp_path / "mimo").save_pretrained(tmp_path / "head")
+    tiny.edit_json(tmp_path / "head/config.json", format_version=1)
     head = mtp.load_head(base, tmp_path / "head")
-    assert_same_logits(head, expected)
-    draft = mtp.Drafter(head).propose(TOKENS, STATES, 1)
-    assert draft.tokens.item() == expected[-1].argmax()
-    assert draft.confidence.item() == pytest.approx(float(expected[-1].softmax(-1).max()), abs=1e-5)
+    assert_same_logits(head, reference.logits(base, TOKENS, STATES))
+    base.save_pretrained(tmp_path / "tuned")
+    paths = [str(tmp_path / name) for name in ("head", "tuned", "whole")]
+    assert main(["graft", *paths[:2], "--out", paths[2]]) == 0
+    assert "hidden_before_norm True" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["final_layernorm.weight", "self_attn.k_proj.bias"])

@@ -8,11 +8,12 @@ from safetensors.torch import save_file
 
 import mtp
 from mtp.checkpoint.reading import read_config, read_head
-from tests import tiny
+from tests import families, tiny
 from tests.checkpoint import variants
 from tests.checkpoint.variants import BLOCK, DOWN, PROJECTION
 
 MODULE = DOWN.removesuffix("weight")
+LINEAR = {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.0}
 ONE = torch.ones(1)
 FP8 = torch.zeros(64, 96).to(torch.float8_e4m3fn)
 
@@ -45,7 +46,8 @@ FAULTS = {
     "shape": ({PROJECTION: torch.zeros(64, 64)}, r"linear_proj.*\[64, 64\].*\[64, 128\]"),
     "transposed block": ({DOWN: torch.zeros(96, 64)}, r"down_proj.*\[96, 64\].*\[64, 96\]"),
     "fp8": ({DOWN: FP8}, "down_proj.*FP8"),
-    "fp8 and scales": ({DOWN: FP8, MODULE + "weight_scale_inv": ONE}, "scale_inv.*FP8"),
+    "int8": ({DOWN: FP8.char(), MODULE + "weight_scale": ONE}, "down_proj.*quantised .I8"),
+    "fp8 scales": ({DOWN: FP8, MODULE + "weight_scale_inv": ONE / 0}, "down_proj.*NaN"),
     "scales alone": ({MODULE + "weight_scale": ONE}, "weight_scale.*quantised"),
     "gptq": ({MODULE + "qweight": ONE.int(), MODULE + "scales": ONE}, "qweight.*GPTQ"),
     "bitsandbytes": ({DOWN + ".absmax": ONE}, "absmax.*bitsandbytes"),
@@ -139,6 +141,10 @@ def test_no_pickled_code_runs(clean, tmp_path):
         ("rms_norm_eps", float("nan"), "rms_norm_eps"),
         ("rope_parameters", {"rope_type": "dynamic", "factor": 2.0}, "aren't supported"),
         ("rope_parameters", {"rope_type": "yarn", "rope_theta": 500.0}, "factor"),
+        ("rope_parameters", LINEAR | {"factor": "2"}, "factor"),
+        ("rope_parameters", LINEAR | {"factor": 0}, "factor"),
+        ("rope_parameters", LINEAR | {"rope_type": "yarn", "beta_fast": [32]}, "beta_fast|list"),
+        ("rope_parameters", LINEAR | {"partial_rotary_factor": 0.2}, "partial_rotary_factor"),
         ("rope_parameters", [1], "rope_parameters"),
     ],
 )
@@ -163,11 +169,12 @@ QWEN = ["mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.layers.0.self_attn.q_norm", 
 @pytest.mark.parametrize(
     ("family", "model_type", "modules"),
     [
-        (r"Qwen3\.5", "qwen3_5_moe", ["model.language_model.norm", *QWEN]),
-        ("Qwen3-Next", "qwen3_next", QWEN),
-        (r"Qwen3\.5 or Qwen3-Next", None, QWEN),
-        ("DeepSeek-V3", "deepseek_v3", ["model.layers.61.enorm", "model.layers.61.eh_proj"]),
-        (r"GLM-4\.5", "glm4_moe", ["model.layers.92.hnorm", "model.layers.92.shared_head.norm"]),
+        ("model type 'mellum'", "mellum", QWEN),
+        ("Qwen4", "qwen4_moe", ["mtp.fc_embedding", "mtp.fc_hidden"]),
+        (r"DeepSeek-V3\.2", "deepseek_v32", ["model.layers.61.enorm", "model.layers.61.eh_proj"]),
+        ("GLM-5", "glm_moe_dsa", ["model.layers.78.hnorm", "model.layers.78.shared_head.norm"]),
+        ("Nemotron", "nemotron_h", ["mtp.layers.0.eh_proj", "mtp.layers.1.final_layernorm"]),
+        ("Gemma 4's assistant", "gemma4_assistant", ["pre_projection", "model.norm"]),
         ("EAGLE", "llama", ["fc", "embed_tokens", "layers.0.self_attn.q_proj"]),
         ("EAGLE", "llama", ["midlayer.hidden_norm", "norm", "lm_head"]),
     ],
@@ -177,6 +184,23 @@ def test_other_families_are_named(clean, tmp_path, family, model_type, modules):
     variants.write(tmp_path, {"model_type": model_type}, tensors)
     with refused(f"in the style of {family}, which"):
         mtp.load_head(clean.base, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "llama"}, "'llama'.*upgrade fused-mtp"),
+        ({"n_routed_experts": 10**9}, "n_routed_experts.*limit"),
+        ({"n_routed_experts": "8"}, "n_routed_experts"),
+        ({"n_routed_experts": 9}, r"experts\.8\.gate_proj.*missing"),
+    ],
+)
+def test_a_faulty_block_config(tmp_path, change, message):
+    head = mtp.load_head(families.save(tmp_path / "glm", "GLM-4.5").base)
+    head.save_pretrained(tmp_path)
+    tiny.edit_json(tmp_path / "config.json", block_config=head.config.block_config | change)
+    with refused(message):
+        read_config(tmp_path)
 
 
 def test_a_native_head_for_another_base(clean):

@@ -1,0 +1,53 @@
+"""A head's block on transformers' decoder layer, with our cache and our attention inside it."""
+
+from typing import TYPE_CHECKING
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from mtp.block.cache import KeyValueCache, Placement
+from mtp_kernels import cache_attention
+from mtp_kernels.backend import Path
+
+if TYPE_CHECKING:
+    from mtp.head.transformers_layer import TransformersLayer
+
+
+class LayerStack:
+    """Where keys and values differ in size, as in latent attention, the narrower are padded."""
+
+    def __init__(self, layer: "TransformersLayer", cache: KeyValueCache, path: Path) -> None:
+        self._layer, self._cache, self._path = layer, cache, path
+
+    def forward(self, x: Tensor, placement: Placement) -> Tensor:
+        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            self._write(k, v, placement.slots)
+            queries = self._as_entries(q)
+            seen = cache_attention(
+                queries * (queries.shape[3] / q.shape[3]) ** 0.5,  # It scales by the padded size.
+                *self._cache.layers[0],
+                placement.indices,
+                verified=placement.verified,
+                mask=placement.mask,
+                backend=self._path,
+            )
+            return seen.view(queries.shape)[..., : v.shape[3]].to(v.dtype)
+
+        return self._layer.run(*self._inputs(x, placement), attend).to(x.dtype)
+
+    def store(self, x: Tensor, placement: Placement) -> None:
+        _, keys, values = self._layer.attention_inputs(*self._inputs(x, placement))
+        self._write(keys, values, placement.slots)
+
+    def _inputs(self, x: Tensor, placement: Placement) -> tuple[Tensor, Tensor]:
+        return x.to(self._layer.projection.dtype), self._cache.cos_sin[placement.positions]
+
+    def _as_entries(self, heads_first: Tensor) -> Tensor:
+        entries = self._cache.entries
+        padding = 0, entries.shape[5] - heads_first.shape[3]
+        return F.pad(heads_first.transpose(1, 2).to(entries.dtype), padding)
+
+    def _write(self, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+        row, token = (slots >= 0).nonzero(as_tuple=True)
+        for cache, new in zip(self._cache.layers[0], (keys, values), strict=True):
+            cache[row, :, slots[row, token]] = self._as_entries(new)[row, token]
