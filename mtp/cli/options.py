@@ -39,13 +39,17 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
 
 def add_base_options(parser: argparse.ArgumentParser) -> None:
     add_model_options(parser)
+    add_placement_options(parser)
+
+
+def add_placement_options(parser: argparse.ArgumentParser) -> None:
     place = parser.add_mutually_exclusive_group().add_argument
     place("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
     place(
         "--device-map",
         metavar="MAP",
-        help="spread the model over devices, or offload it: auto, balanced, sequential, or a JSON "
-        "file that maps modules to devices",
+        help="spread the model over devices, or offload it: auto, balanced, sequential, or JSON "
+        "(inline, or a file) that maps modules to devices",
     )
     parser.add_argument(
         "--dtype",
