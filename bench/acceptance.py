@@ -13,7 +13,8 @@ import mtp
 from mtp.cli.base_model import load_base
 from mtp.cli.options import add_base_options, add_head_options, add_prompt_options
 from mtp.evaluate.prompts import encoded_sample
-from mtp.target.runner import BaseRunner
+from mtp.target.prompts import PromptBatch
+from mtp.target.selection import Targets
 
 DRAFTS = 3
 
@@ -29,6 +30,13 @@ def count_passes(head, text, hidden, prompt_length):
         accepted = int((draft.tokens[:, : truth.shape[1]] == truth).cumprod(-1).sum())
         appended, known, passes = known - 1, known + accepted + 1, passes + 1
     return passes
+
+
+def states_of(base, targets, text):
+    places = torch.arange(text.shape[1])[None]
+    prompt = PromptBatch(text, places.to(text.device), places >= 0)
+    with targets.open(base, prompt, 0, False) as (target, _):
+        return target.read_prompt()[0].states[None].clone()
 
 
 def variants(base, source, backend):
@@ -50,7 +58,7 @@ def main():
     base, tokenizer = load_base(arguments)
     source = arguments.head, arguments.backend
     head, heads = mtp.load_head(base, *source), variants(base, *source)
-    totals = defaultdict(Counter)
+    totals, targets = defaultdict(Counter), Targets()
     sample = encoded_sample(arguments.prompts, arguments.sample, tokenizer, arguments.raw)
     for task, prompt in track(sample, "Decoding"):
         ids = torch.tensor([prompt], device=base.device)
@@ -58,7 +66,7 @@ def main():
         options["attention_mask"] = torch.ones_like(ids)
         out = mtp.generate(base, head, ids, DRAFTS, lookup=False, **options)
         text = out.sequences
-        _, hidden = BaseRunner(base, text.shape[1]).forward(text, keep=1)
+        hidden = states_of(base, targets, text).to(head.output)
         counts = Counter({n: count_passes(h, text, hidden, ids.shape[1]) for n, h in heads.items()})
         counts.update(tokens=out.stats.new_tokens, generate=out.stats.passes)
         for group in (task, "~all"):

@@ -1,4 +1,4 @@
-"""Training's choices at an equal budget: each run changes one, and is scored on the base's answers.
+"""Recipes at an equal budget: each run changes one choice, and is scored on the base's answers.
 
 The corpus is that of an `mtp train` run without `--data`, of 600,000 tokens or more.
 """
@@ -6,60 +6,53 @@ The corpus is that of an `mtp train` run without `--data`, of 600,000 tokens or 
 import argparse
 import math
 import time
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 
 from mtp.cli.base_model import load_base
 from mtp.cli.options import add_base_options, add_prompt_options, at_least
 from mtp.evaluate.prompts import encoded_sample
-from mtp.head.module import Head
-from mtp.train.author import Author
-from mtp.train.corpus import Shard, Text
-from mtp.train.folder import RunFolder
-from mtp.train.hardware import free_bytes
-from mtp.train.jobs import SHARD_SHAPES
-from mtp.train.pieces import Pieces
-from mtp.train.start import new_head
-from mtp.train.team import Team
-from mtp.train.trainer import Trainer
-from mtp.train.unroll import Chains
+from mtp.train.corpus.jobs import SHARD_SHAPES
+from mtp.train.corpus.loader import Loader
+from mtp.train.corpus.local import LocalGenerator
+from mtp.train.corpus.shards import Microbatch, Shard, Text
+from mtp.train.distributed import World
+from mtp.train.objective.held_out import DRAFTS, measure
+from mtp.train.recipe import Recipe
+from mtp.train.run.folder import RunFolder
+from mtp.train.run.trainer import Trainer
+from mtp.train.start import new_head, trainable_head
 
-DRAFTS = 3
 SHAPES = len(SHARD_SHAPES)
 
 
 @dataclass(frozen=True)
 class Choice:
-    patches: dict = field(default_factory=dict)  # of names in mtp.train
+    recipe: Recipe = field(default_factory=Recipe)
     shards: range = range(SHAPES)
-    share_of_pieces: float = 1.0
+    share_of_corpus: float = 1.0
     from_last_layer: bool = False
 
 
-def adamw(matrices, lr, weight_decay):
-    return torch.optim.AdamW(matrices, lr, betas=(0.9, 0.95), weight_decay=weight_decay)
-
-
-NO_COPYING = {"start.start_copying": lambda *arguments: None, "loss.COPYING_WEIGHT": 0.0}
 CHOICES = {
     "default": Choice(),
     "short-rows": Choice(shards=range(0, 4 * SHAPES, SHAPES)),
-    "fifth-of-corpus": Choice(share_of_pieces=0.2),
-    "hard-labels": Choice({"loss.TEACHER_TEMPERATURE": 0.001}),
-    "no-state-loss": Choice({"loss.STATE_WEIGHT": 0.0}),
-    "one-step": Choice({"loss.STEP_SHARES": (1.0,)}),
-    "adamw": Choice({"trainer.Muon": adamw}),
-    "no-copying": Choice(NO_COPYING),
-    "last-layer": Choice(NO_COPYING, from_last_layer=True),
+    "fifth-of-corpus": Choice(share_of_corpus=0.2),
+    "hard-labels": Choice(Recipe(teacher_temperature=0.001)),
+    "no-state-loss": Choice(Recipe(state_weight=0.0)),
+    "acceptance-loss": Choice(Recipe(acceptance_weight=1.0)),
+    "one-step": Choice(Recipe(step_shares=(1.0,))),
+    "five-steps": Choice(Recipe(step_shares=(0.75, 0.25, 0.125, 0.08, 0.05))),
+    "wide-mlp": Choice(Recipe(mlp_scale=2.0)),
+    "adamw": Choice(Recipe(matrix_optimizer="adamw")),
+    "no-copying": Choice(Recipe(copying_weight=0.0)),
+    "last-layer": Choice(Recipe(copying_weight=0.0), from_last_layer=True),
 }
 
 
-class FewerPieces(Pieces):
+class PartialLoader(Loader):
     def __init__(self, share, *arguments):
         super().__init__(*arguments)
         self._count = math.ceil(share * len(self))
@@ -87,49 +80,28 @@ def take_last_layer(layer, base):
 
 def trained(base, corpus, choice, steps, seed):
     torch.manual_seed(seed)
-    head = new_head(base)
+    head = new_head(base, choice.recipe)
     if choice.from_last_layer:
         rope = {"rope_parameters": base.config.rope_parameters, "rope_interleaved": False}
-        head = Head(replace(head.config, **rope), head.embeddings, head.output)
+        head = trainable_head(replace(head.config, **rope), head.embeddings, head.output)
     shards = [Shard(corpus / f"{index:05}.safetensors") for index in choice.shards]
-    pieces = FewerPieces(choice.share_of_pieces, shards, seed, base.device)
-    with ExitStack() as stack:
-        for name, value in choice.patches.items():
-            stack.enter_context(patch(f"mtp.train.{name}", value))
-        trainer = Trainer(head, pieces, steps, seed, Team(), is_repair=False)
-        trainer.start()
-        if choice.from_last_layer:
-            take_last_layer(head.layer_at(0), base)
-        for left in range(steps, 0, -1):
-            trainer.step(left)
+    loader = PartialLoader(choice.share_of_corpus, shards, choice.recipe, seed, head.output.device)
+    trainer = Trainer(head, loader, choice.recipe, math.inf, seed, World())
+    trainer.start()
+    if choice.from_last_layer:
+        take_last_layer(head.layer_at(0), base)
+    for left in range(steps, 0, -1):
+        trainer.step(left)
     return head
 
 
 def answers(base, tokenizer, arguments):
-    author = Author(base, free_bytes(base.device, 1))
     sample = encoded_sample(arguments.prompts, arguments.sample, tokenizer, arguments.raw)
     prompts = [Text(ids, [False] * len(ids)) for _, ids in sample]
-    return author.with_states(author.answer(prompts, arguments.max_new_tokens, math.inf), math.inf)
-
-
-@torch.no_grad()
-def count_passes(head, text):
-    """Count the passes that decoding would take, from the drafts at every place in the answer."""
-    device, length, count = head.output.device, len(text.tokens), sum(text.written)
-    tokens = torch.tensor([text.tokens + [0] * (DRAFTS + 1)], device=device)
-    hidden = torch.nn.functional.pad(text.hidden.to(device).float(), (0, 0, 0, DRAFTS + 1))
-    chains = Chains(head, tokens, hidden[None], torch.arange(tokens.shape[1], device=device)[None])
-    starts = torch.arange(length - count - 1, length - 1, device=device)
-    right = [
-        head.logits(chains.step((starts - starts[0] * bool(step))[None])[0]).argmax(-1)
-        == tokens[0, starts + step + 2]
-        for step in range(DRAFTS)
-    ]
-    accepted = torch.stack(right).cumprod(0).sum(0).tolist()
-    known = passes = 1
-    while known < count:
-        known, passes = known + accepted[known - 1] + 1, passes + 1
-    return passes
+    for text in LocalGenerator(base).answer(prompts, arguments.max_new_tokens, 0.0, 0, math.inf):
+        parts = torch.tensor(text.tokens), text.hidden.float(), torch.tensor(text.written)
+        padded = (torch.cat([x, x.new_zeros(DRAFTS + 1, *x.shape[1:])]) for x in parts)
+        yield Microbatch(*(x[None].to(base.device) for x in padded))
 
 
 def main():
@@ -142,14 +114,12 @@ def main():
     parser.add_argument("--choices", nargs="+", choices=CHOICES, default=list(CHOICES))
     arguments = parser.parse_args()
     base, tokenizer = load_base(arguments)
-    texts = answers(base, tokenizer, arguments)
-    tokens = sum(sum(text.written) for text in texts)
-    train = partial(trained, base, RunFolder(arguments.run).corpus)
+    texts, corpus = list(answers(base, tokenizer, arguments)), RunFolder(arguments.run).corpus
     for name in arguments.choices:
         started = time.process_time()
-        head = train(CHOICES[name], arguments.steps, arguments.seed)
+        head = trained(base, corpus, CHOICES[name], arguments.steps, arguments.seed)
         seconds = time.process_time() - started
-        per_pass = tokens / sum(count_passes(head, text) for text in texts)
+        per_pass = measure([head], texts)[0].tokens_per_pass
         print(f"{name:16} {per_pass:.3f} tokens per pass, {seconds:.0f} CPU seconds", flush=True)
 
 

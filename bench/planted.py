@@ -11,7 +11,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from mtp.head.module import Head
-from mtp.train.run import DRAFT_VOCAB_SIZE
+from mtp.train.recipe import DRAFT_VOCAB_SIZE
 from mtp.train.start import head_config
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")

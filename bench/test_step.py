@@ -13,7 +13,7 @@ from bench.plain_head import LastSlot, PlainHead, random_base
 from mtp.draft.levels import Entries, Levels, Picking
 from mtp.draft.step import FusedStep, path_of
 from mtp.draft.tree import GUESSES
-from mtp.train.run import DRAFT_VOCAB_SIZE
+from mtp.train.recipe import DRAFT_VOCAB_SIZE
 
 SMOLLM2_LAYERS = 30
 

@@ -1,17 +1,23 @@
 """What `mtp train` costs.
 
-python -m bench.training speed MODEL     corpus and training tokens per second
-python -m bench.training steps           training steps at a 7B shape, on random weights
-python -m bench.training memory          peak memory as the corpus grows tenfold (Linux)
+python -m bench.training speed MODEL             corpus and training tokens per second
+python -m bench.training beside MODEL CHECKOUT   those rates, over another checkout's
+python -m bench.training steps                   training steps at a 7B shape, on random weights
+python -m bench.training memory                  peak memory as the corpus grows tenfold (Linux)
 """
 
 import argparse
 import json
 import math
 import multiprocessing
+import os
 import random
+import re
 import statistics
+import subprocess
+import sys
 import tempfile
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -23,21 +29,20 @@ from bench import hardware
 from bench.loading import resident
 from bench.timing import timed
 from mtp.cli.base_model import load_base
-from mtp.cli.options import add_base_options, at_least
-from mtp.head.module import Head
-from mtp.train.author import Author
-from mtp.train.corpus import STATE_DTYPE, Shard, Text, write_shard
-from mtp.train.dialogue import Dialogues
-from mtp.train.hardware import free_bytes
-from mtp.train.held_out import quick_acceptance
-from mtp.train.jobs import SHARD_SHAPES, plan_shards, scripted_jobs
-from mtp.train.pieces import Pieces
-from mtp.train.report import Invocation
-from mtp.train.run import train
+from mtp.cli.options import add_base_options, at_least, base_option_words
+from mtp.train.corpus.dialogue import Dialogues
+from mtp.train.corpus.jobs import SHARD_SHAPES, plan_shards, scripted_jobs
+from mtp.train.corpus.loader import Loader
+from mtp.train.corpus.local import LocalGenerator
+from mtp.train.corpus.shards import STATE_DTYPE, Shard, Text, write_shard
+from mtp.train.distributed import World
+from mtp.train.objective.held_out import quick_acceptance
+from mtp.train.recipe import Recipe
+from mtp.train.run.pipeline import train
+from mtp.train.run.report import Invocation
+from mtp.train.run.trainer import Trainer
 from mtp.train.settings import Settings
-from mtp.train.start import head_config, new_head
-from mtp.train.team import Team
-from mtp.train.trainer import Trainer
+from mtp.train.start import head_config, new_head, trainable_head
 from tests import tiny
 
 SHAPES = {
@@ -51,6 +56,7 @@ SHAPES = {
     "tiny": tiny.SHAPE,
 }
 MAX_GROWTH = 1.1
+RATE = re.compile(r"^(Training|[^:\n]+).*: ([\d,]+) tokens/s", re.MULTILINE)
 
 
 def time_steps(head, batches, steps):
@@ -58,14 +64,15 @@ def time_steps(head, batches, steps):
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, str(index)) for index in range(len(batches))]
         for path, texts in zip(paths, batches, strict=True):
+            texts[0] = replace(texts[0], is_held_out=True)
             write_shard(path, texts, with_states=True)
-        pieces = Pieces([Shard(path) for path in paths], 0, device)
-        trainer = Trainer(head, pieces, 1000, 0, Team(), is_repair=False)
+        loader = Loader([Shard(path) for path in paths], Recipe(), 0, device)
+        trainer = Trainer(head, loader, Recipe(), 1000, 0, World())
         starting, _ = timed(trainer.start, device)
         trainer.step(trainer.steps_left)  # It allocates the optimiser's state.
         before = trainer.tokens_done
         seconds = [timed(lambda: trainer.step(trainer.steps_left), device)[0] for _ in range(steps)]
-        held_out = pieces.held_out()
+        held_out = loader.held_out()
         check, _ = timed(lambda: quick_acceptance(head, held_out, trainer.frequent), device)
     rate = (trainer.tokens_done - before) / sum(seconds)
     parameters = sum(parameter.numel() for parameter in head.parameters())
@@ -79,18 +86,41 @@ def time_steps(head, batches, steps):
 def speed(arguments):
     base, tokenizer = load_base(arguments)
     print(hardware.describe(base.device))
-    head, author = new_head(base), Author(base, free_bytes(base.device, 1))
+    head, generator = new_head(base), LocalGenerator(base)
+    generator.signature()  # The first pass loads the kernels.
     plan = islice(plan_shards(None, head.config.max_position_embeddings), arguments.shards)
     batches = []
-    for job in scripted_jobs(author, Dialogues(tokenizer, author.end_ids), plan, 0):
+    for job in scripted_jobs(generator, Dialogues(tokenizer, generator.end_ids), plan, 0):
         seconds, texts = timed(lambda job=job: job.write(math.inf), base.device)
         shape = f"{len(texts)} rows of {len(texts[0].tokens)}"
         print(f"Corpus, {shape}: {job.tokens / seconds:,.0f} tokens/s", flush=True)
         batches.append(texts)
     tokens = torch.tensor([text.tokens for text in batches[0][:8]])
-    seconds, _ = timed(lambda: author.prefill(tokens), base.device)
+    seconds, _ = timed(lambda: generator.passes.prefill(tokens.tolist()), base.device)
     print(f"States of given text: {tokens.numel() / seconds:,.0f} tokens/s")
     time_steps(head, batches, arguments.steps)
+
+
+def beside(arguments):
+    """Run `speed` in this checkout and in another, in turns, and divide their best rates."""
+    model = Path(arguments.model)
+    words = [str(model.resolve()) if model.exists() else arguments.model]
+    words += [*base_option_words(arguments), f"--shards={arguments.shards}"]
+    words += [f"--steps={arguments.steps}"]
+    roots = [Path(__file__).resolve().parents[1], arguments.checkout.resolve()]
+    best = [{}, {}]
+    for turn in range(arguments.repeats):
+        for side in (turn % 2, 1 - turn % 2):
+            root = roots[side]
+            paths = {"PYTHONPATH": os.pathsep.join(map(str, (root, root / "kernels")))}
+            command = [sys.executable, "-m", "bench.training", "speed", *words]
+            printed = subprocess.check_output(command, cwd=root, env=os.environ | paths, text=True)
+            for name, rate in RATE.findall(printed):
+                best[side][name] = max(best[side].get(name, 0), int(rate.replace(",", "")))
+    print(printed.splitlines()[0])
+    for name, ours in best[0].items():
+        theirs = best[1][name]
+        print(f"{name}: {ours:,} against {theirs:,} tokens/s, {ours / theirs:.2f} times")
 
 
 def steps(arguments):
@@ -99,14 +129,17 @@ def steps(arguments):
     base = Qwen2Config(**SHAPES[arguments.shape])
     vocab, hidden = base.vocab_size, base.hidden_size
     torch.manual_seed(0)
-    embeddings, output = (torch.randn(vocab, hidden, device=device) * 0.02 for _ in range(2))
+    embeddings, output = (
+        torch.randn(vocab, hidden, device=device).mul(0.02).bfloat16() for _ in range(2)
+    )
 
     def text(length):
         states = torch.randn(length, hidden, dtype=STATE_DTYPE)
         return Text(torch.randint(vocab, [length]).tolist(), [True] * length, states)
 
     batches = [[text(length) for _ in range(12)] for _, length in SHARD_SHAPES]
-    time_steps(Head(head_config(base, vocab, hidden), embeddings, output), batches, arguments.steps)
+    head = trainable_head(head_config(base, vocab, hidden), embeddings, output)
+    time_steps(head, batches, arguments.steps)
 
 
 def peak_of_a_run(tokens):
@@ -138,13 +171,16 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     commands = parser.add_subparsers(required=True)
-    parsers = {run: commands.add_parser(run.__name__) for run in (speed, steps, memory)}
+    parsers = {run: commands.add_parser(run.__name__) for run in (speed, beside, steps, memory)}
     for run, command in parsers.items():
         command.set_defaults(run=run)
-    add_base_options(parsers[speed])
-    parsers[speed].add_argument("--shards", type=at_least(1), default=len(SHARD_SHAPES))
+    for run in (speed, beside):
+        add_base_options(parsers[run])
+        parsers[run].add_argument("--shards", type=at_least(1), default=len(SHARD_SHAPES))
+    parsers[beside].add_argument("checkout", type=Path, metavar="CHECKOUT")
+    parsers[beside].add_argument("--repeats", type=at_least(1), default=2)
     parsers[steps].add_argument("--shape", choices=SHAPES, default="7b")
-    for run in (speed, steps):
+    for run in (speed, beside, steps):
         parsers[run].add_argument("--steps", type=at_least(1), default=8)
     parsers[memory].add_argument("--tokens", type=at_least(1000), default=100_000)
     arguments = parser.parse_args()

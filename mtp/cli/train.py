@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING
 from mtp.cli.options import Commands, add_base_options, at_least, base_option_words
 
 if TYPE_CHECKING:
-    from mtp.train.report import Invocation
+    from mtp.train.run.report import Invocation
     from mtp.train.settings import Settings
 
 TOKENS = 500_000
 EPOCHS = 5
-EPOCHS_WITH_MINUTES = 12  # Then the time should end the run, but a small corpus wears out.
+EPOCHS_WITH_MINUTES = 12  # for a corpus that ends before its time does, and would wear out
 MAX_STATES_GB = 20.0
+_SPARE_SHARE = 0.15  # of --minutes: a run that leaves more says why
 
 
 def add_parser(commands: Commands) -> None:
@@ -43,7 +44,7 @@ def add_parser(commands: Commands) -> None:
         "--epochs",
         type=at_least(1),
         metavar="N",
-        help=f"passes over it (default: {EPOCHS}, or up to {EPOCHS_WITH_MINUTES} with --minutes)",
+        help=f"passes over it (default: {EPOCHS}, or as many as --minutes allow)",
     )
     add("--seed", type=at_least(0), default=0, metavar="N", help="default: 0")
     add("--init", metavar="HEAD", help="continue from a head folder, or a checkpoint's own head")
@@ -108,6 +109,7 @@ def _settings(arguments: argparse.Namespace) -> "Settings":
         server_model=arguments.server_model,
         max_state_bytes=1e9 * (MAX_STATES_GB if gigabytes is None else gigabytes),
         deadline=time.monotonic() + 60 * arguments.minutes if is_timed else math.inf,
+        fills_time=is_timed and arguments.epochs is None,
     )
 
 
@@ -116,35 +118,47 @@ def _train(arguments: argparse.Namespace, settings: "Settings") -> None:
     from rich.progress import MofNCompleteColumn, Progress
 
     from mtp.cli.base_model import load_base
-    from mtp.train.folder import RunFolder
-    from mtp.train.report import percentages
-    from mtp.train.run import train
-    from mtp.train.team import joined, own_device
+    from mtp.evaluate.text import printable
+    from mtp.train.distributed import joined, own_device
+    from mtp.train.run.folder import RunFolder
+    from mtp.train.run.pipeline import train
+    from mtp.train.run.report import figures
 
     out = arguments.out.expanduser()
     # The defaults depend on --minutes, which may come or go when a run resumes.
     begun = RunFolder(out).amounts_in_training()
     settings = replace(settings, **{n: v for n, v in begun.items() if vars(arguments)[n] is None})
-    on_own_device = vars(arguments) | {"device": own_device(arguments.device)}
+    on_own_device = vars(arguments) | {"device": own_device(arguments.device, arguments.device_map)}
     base, tokenizer = load_base(argparse.Namespace(**on_own_device))
     invocation = _invocation(arguments, settings)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with joined(base.device) as team:
-        console = Console(stderr=True, quiet=not team.leads)
+    with joined(base.device) as world:
+        console = Console(stderr=True, quiet=not world.is_main)
         with Progress(*columns, console=console, speed_estimate_period=300) as progress:
-            outcome = train(base, tokenizer, out, settings, invocation, progress, team)
+            outcome = train(base, tokenizer, out, settings, invocation, progress, world)
     if outcome is None:
         return
-    if outcome.was_finished:
-        print(f"This run had finished. To train anew on its corpus, delete {RunFolder(out).state}.")
-    shares = percentages(outcome.record["held_out_acceptance"])
-    print(f"Saved the head in {out}. Drafts right on held-out text, in order: {shares}.")
-    print(f"Try it, measure it and serve it:\n{invocation.uses(str(out))}")
+    if outcome.record is None:
+        lines = [
+            f"This run had finished, so {out} is left as it is. To train anew on its corpus, "
+            f"delete {RunFolder(out).state}."
+        ]
+    else:
+        lines = [f"Saved the head in {out}."]
+        lines += [f"{title}: {value}" for title, value in figures(outcome.record).items()]
+        spare = (settings.deadline - time.monotonic()) / 60
+        if settings.fills_time and spare > max(0.25, _SPARE_SHARE * arguments.minutes):
+            lines.append(
+                f"It ended {spare:.1f} minutes early, as further epochs would wear this corpus "
+                f"out. To use the time, give more {'--tokens' if settings.tokens else '--data'}."
+            )
+    lines.append(f"Try it, measure it and serve it:\n{invocation.uses(str(out))}")
+    print(printable("\n".join(lines)))
 
 
 def _invocation(arguments: argparse.Namespace, settings: "Settings") -> "Invocation":
     from mtp.checkpoint.files import Checkpoint
-    from mtp.train.report import Invocation
+    from mtp.train.run.report import Invocation
 
     words = ["mtp", "train", arguments.model, "--out", str(arguments.out)]
     if arguments.minutes is not None:
@@ -163,7 +177,7 @@ def _print_estimate(arguments: argparse.Namespace, settings: "Settings") -> None
     from rich.filesize import decimal
 
     from mtp.cli.base_model import load_skeleton
-    from mtp.train.estimate import estimate
+    from mtp.train.run.estimate import estimate
 
     def size(count: float) -> str:
         return decimal(round(count))
@@ -177,3 +191,8 @@ def _print_estimate(arguments: argparse.Namespace, settings: "Settings") -> None
         f"device has less), {size(needs.training_memory)} to train\n"
         f"Peak disk:    {bound} {size(needs.disk)}, of which {size(needs.states)} for hidden states"
     )
+    if arguments.load_in_4bit and needs.experts:
+        print(
+            f"--load-in-4bit leaves this base's experts as they are: {size(needs.experts)}. "
+            "If it doesn't fit, use --device-map auto, or a checkpoint that is stored quantised."
+        )

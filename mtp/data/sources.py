@@ -25,6 +25,10 @@ def address(source: str) -> str:
     return str(path.resolve()) + source[len(name) :] if path.exists() else source
 
 
+def is_local_file(source: str) -> bool:
+    return Path(_parts(source)[0]).expanduser().is_file()
+
+
 def read_data(sources: Sequence[str]) -> Iterator[Record]:
     """Take a record of each source in turn, so that a corpus that ends early has some of each."""
     return filter(None, chain.from_iterable(zip_longest(*map(_read, sources))))

@@ -50,9 +50,9 @@ def with_transformers(name: MethodName, base: PreTrainedModel, **speculation: An
 def timed_generate(
     base: PreTrainedModel, rows: Sequence[list[int]], options: Mapping[str, Any], **speculation: Any
 ) -> Trial:
-    generative: Any = base
+    stock: Any = type(base)  # `mtp.enable` replaces the instance's own `generate`.
     inputs, clock = _padded(rows, base), _Clock()
-    sequences = generative.generate(**inputs, **options, **speculation, streamer=clock)
+    sequences = stock.generate(base, **inputs, **options, **speculation, streamer=clock)
     texts = _new_tokens(sequences, rows, base)
     # transformers speculates on one row only, and streams once for each pass.
     passes = clock.puts if speculation else sum(map(len, texts))

@@ -1,6 +1,9 @@
 """What a user asks of a run."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
+
+from mtp.train.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -10,8 +13,11 @@ class Settings:
     seed: int
     data: tuple[str, ...] = ()
     init: str | None = None
+    recipe: Recipe = field(default_factory=Recipe)  # unless the run has begun with another
     # The rest may change when a run resumes.
     server: str | None = None
     server_model: str | None = None
-    max_state_bytes: float = float("inf")
-    deadline: float = float("inf")  # on the clock of time.monotonic
+    max_state_bytes: float = math.inf
+    deadline: float = math.inf  # on the clock of time.monotonic
+    # If the deadline cuts the corpus short, it ends the training too, whatever `epochs` is.
+    fills_time: bool = False

@@ -2,13 +2,13 @@ import time
 
 import pytest
 
-from mtp.train import fitting
+from mtp.train.run import loop
 
 
 @pytest.fixture
 def no_plot(monkeypatch):
     """Drawing takes longer than a tiny run."""
-    monkeypatch.setattr(fitting, "plot_curve", lambda curve, path: None)
+    monkeypatch.setattr(loop, "plot_curve", lambda curve, path: None)
 
 
 class Clock:

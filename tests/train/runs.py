@@ -8,9 +8,9 @@ from rich.progress import Progress
 from safetensors.torch import load_file
 
 import mtp
-from mtp.train.corpus import Shard
-from mtp.train.report import Invocation
-from mtp.train.run import train
+from mtp.train.corpus.shards import Shard
+from mtp.train.run.pipeline import train
+from mtp.train.run.report import Invocation
 from mtp.train.settings import Settings
 from tests import tiny
 
@@ -24,7 +24,7 @@ def short_model(model_type="llama", **settings):
 
 
 def train_tiny(folder, base=None, tokenizer=None, **changes):
-    """Return the run's record."""
+    """Return the run's record, or None if it had finished."""
     base, tokenizer = base or short_model(), tokenizer or tiny.byte_tokenizer()
     settings, invocation = replace(SMALL, **changes), Invocation("the command", "MODEL")
     return train(base, tokenizer, folder, settings, invocation, Progress(disable=True)).record

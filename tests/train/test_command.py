@@ -5,17 +5,18 @@ import shlex
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers import AutoConfig
 
 from mtp.cli.main import main
-from mtp.train.team import own_device
+from mtp.train.distributed import own_device
+from mtp.train.run.report import Invocation, model_card
 from tests import tiny
-from tests.train.runs import shards, short_model, weights
+from tests.train.runs import short_model, train_tiny, weights, write_lines
 
 
 @pytest.fixture
@@ -79,38 +80,12 @@ def test_an_interrupted_run_resumes_with_a_time_limit(model, tmp_path, monkeypat
     monkeypatch.setattr("mtp.cli.train.TOKENS", 2000)
     command = ["train", str(model), "--out", str(tmp_path / "head")]
     with monkeypatch.context() as briefly:
-        briefly.setattr("mtp.train.trainer.Trainer.step", interrupt)
+        briefly.setattr("mtp.train.run.trainer.Trainer.step", interrupt)
         assert main(command) == 130
     assert "the same command resumes" in capsys.readouterr().err
     assert main([*command, "--minutes", "600"]) == 0
     record = json.loads((tmp_path / "head/training.json").read_text())
     assert "--tokens 2000 --epochs 5" in record["command"]
-
-
-@pytest.mark.usefixtures("no_plot")
-def test_a_run_in_format_1_resumes(model, tmp_path):
-    folder = tmp_path / "head"
-    command = ["train", str(model), "--out", str(folder), "--tokens", "3072", "--epochs", "4"]
-    assert main(command) == 0
-    identity = json.loads((folder / "run/run.json").read_text())
-    kept = {key: identity[key] for key in ("base_fingerprint", "precision", "tokens", "epochs")}
-    (folder / "run/run.json").write_text(json.dumps(kept | {"format_version": 1, "seed": 0}))
-    path = shards(folder)[0].path
-    flat = {name: load_file(path)[name].clone() for name in ("tokens", "written", "hidden")}
-    save_file({name: tensor.unflatten(0, (48, 64)) for name, tensor in flat.items()}, path)
-    state = torch.load(folder / "run/state.pt")
-    state["head"]["layers.0.mlp_gain"].fill_(7)
-    old = {"steps_done": 1, "head": state["head"], "optimizers": state["optimizers"]}
-    torch.save(old, folder / "run/state.pt")
-
-    assert main(command) == 0
-    record = json.loads((folder / "training.json").read_text())
-    assert [point["step"] for point in record["curve"]] == [1, 2]
-    assert record["held_out_acceptance"][0] > 0.3
-    assert weights(folder)["model.mtp_block.0.post_attention_layernorm.weight"].min() > 6.9
-    # Such a head had its base's RoPE.
-    rope = json.loads((folder / "config.json").read_text())["rope_parameters"]
-    assert rope == short_model().config.rope_parameters
 
 
 @pytest.mark.usefixtures("no_plot")
@@ -148,3 +123,43 @@ def test_each_process_takes_its_own_gpu(monkeypatch):
     assert (own_device("cuda"), own_device("cpu")) == ("cuda:3", "cpu")
     with pytest.raises(ValueError, match="--gpu_ids"):
         own_device("cuda:0")
+    with pytest.raises(ValueError, match="single process"):
+        own_device(None, "auto")
+
+
+def test_a_dry_run_knows_that_4_bits_leave_the_experts(tmp_path, capsys):
+    sizes = {"hidden_size": 512, "moe_intermediate_size": 1024, "moe_num_experts": 64}
+    config = AutoConfig.for_model("ernie4_5_moe", **tiny.SHAPE | sizes)
+    config.save_pretrained(tmp_path)
+    words = ["--out", "none", "--dry-run", "--load-in-4bit", "--dtype", "bfloat16"]
+    assert main(["train", str(tmp_path), *words]) == 0
+    printed = capsys.readouterr().out
+    experts = 64 * 3 * 512 * 1024 * 2 / 1e6  # in its one sparse layer
+    assert experts < float(re.search(r"Base: +([\d.]+) MB", printed)[1]) < 1.05 * experts
+    assert f"experts as they are: {experts:.1f} MB" in printed
+
+
+@pytest.mark.usefixtures("no_plot")
+def test_adapting_says_what_it_used_and_gained_and_why_it_ended_early(model, tmp_path, capsys):
+    train_tiny(tmp_path / "first", epochs=1)
+    data = write_lines(tmp_path / "data.jsonl", [{"prompt": f"Why {n}?"} for n in range(50)])
+    words = ["--init", tmp_path / "first", "--data", data, "--tokens", 1000, "--minutes", 600]
+    assert main(["train", *map(str, [model, "--out", tmp_path / "head", *words])]) == 0
+    printed = capsys.readouterr().out
+    assert re.search(r"Data: 23 of 50 records \(46%\), 3 held out", printed)
+    assert re.search(r"on 3 held-out texts: [\d.]+ before, [\d.]+ after \([+-]", printed)
+    assert re.search("Verdict: no (clear )?gain", printed)
+    assert "minutes early" in printed
+
+
+def test_a_models_name_stays_text_on_its_card():
+    markdown = pytest.importorskip("markdown_it").MarkdownIt("commonmark", {"html": True})
+    name = "/a/`b` ```\n```\n# <b>x</b>\x1b"
+    head = tiny.guessable_model()[1]
+    head.config = replace(head.config, base_model=name)
+    record = dict.fromkeys(["corpus_tokens", "steps", "epochs", "best_step", "held_out_texts"], 1)
+    record |= {"data": None, "adaptation": None, "tokens_per_pass": 1, "held_out_acceptance": []}
+    page = markdown.render(model_card(head, record, Invocation(f"train {name}", name)))
+    assert "<b>" not in page
+    assert "\x1b" not in page
+    assert (page.count("<h1>"), page.count("<pre>")) == (1, 2)

@@ -5,18 +5,22 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from mtp.train.author import CACHE_SHARE, Author
-from mtp.train.corpus import Shard, Text, write_shard
-from mtp.train.dialogue import Dialogues
-from mtp.train.jobs import scripted_jobs
-from mtp.train.pieces import PIECE_TOKENS, Pieces
+from mtp.target.fused import FusedTarget
+from mtp.train.corpus import local
+from mtp.train.corpus import shards as shards_module
+from mtp.train.corpus.dialogue import Dialogues
+from mtp.train.corpus.jobs import own_text, scripted_jobs
+from mtp.train.corpus.loader import Loader
+from mtp.train.corpus.local import CACHE_SHARE, LocalGenerator
+from mtp.train.corpus.shards import Shard, Text, write_shard
+from mtp.train.recipe import Recipe
 from tests import tiny
 from tests.train.runs import CPU
 
 
-def write(base, tokenizer, seed=0, memory=math.inf, length=160):
-    author = Author(base, memory)
-    (job,) = scripted_jobs(author, Dialogues(tokenizer, author.end_ids), [(4, length)], seed)
+def write(base, tokenizer, seed=0, length=160):
+    generator = LocalGenerator(base)
+    (job,) = scripted_jobs(generator, Dialogues(tokenizer, generator.end_ids), [(4, length)], seed)
     texts = job.write(math.inf)
     tokens, written = (torch.tensor([vars(t)[key] for t in texts]) for key in ("tokens", "written"))
     return tokens, written, torch.stack([text.hidden for text in texts]).float()
@@ -43,11 +47,12 @@ def test_the_seed_decides_the_text():
     assert not torch.equal(first, other)
 
 
-def test_a_batch_is_split_until_its_cache_fits():
+def test_a_batch_is_split_until_its_cache_fits(monkeypatch):
     base, batches = tiny.guessable_model()[0], set()
     base.model.embed_tokens.register_forward_hook(lambda _, ids, __: batches.add(len(ids[0])))
     row = 32 * 2 * 2 * 32 * 4  # tokens, layers, keys and values, channels, bytes
-    tokens, *_ = write(base, tiny.byte_tokenizer(), memory=3 * row / CACHE_SHARE, length=32)
+    monkeypatch.setattr(local, "free_bytes", lambda *_: 3 * row / CACHE_SHARE)
+    tokens, *_ = write(base, tiny.byte_tokenizer(), length=32)
     assert (len(tokens), max(batches)) == (4, 2)
 
 
@@ -65,28 +70,63 @@ def test_names_a_base_that_overflows():
     with pytest.raises(FloatingPointError, match="bfloat16"):
         write(base, tiny.byte_tokenizer())
     with pytest.raises(FloatingPointError, match="bfloat16"):
-        Author(base, math.inf).prefill(tiny.random_ids(1, 4))
+        LocalGenerator(base).signature()
 
 
-def test_each_text_is_held_out_or_comes_once_in_each_epoch(tmp_path):
+def test_each_text_is_held_out_or_comes_once_in_each_epoch(tmp_path, monkeypatch):
     rng, shards = random.Random(0), []
     for index in range(8):
         lengths = [rng.randint(3, 400) for _ in range(20)]
         numbered = enumerate(lengths, 20 * index)
-        texts = [Text([number] * n, [True] * n, torch.ones(n, 1)) for number, n in numbered]
+        texts = [
+            Text([number] * n, [True] * n, torch.ones(n, 1), is_held_out=number % 7 == 0)
+            for number, n in numbered
+        ]
         write_shard(tmp_path / str(index), texts, with_states=True)
         shards.append(Shard(tmp_path / str(index)))
-    pieces = Pieces(shards, 0, CPU)
+    loader = Loader(shards, Recipe(), 0, CPU)
 
     def numbers(all_rows):
-        assert all(rows.written.sum() <= PIECE_TOKENS for rows in all_rows)
+        assert all(rows.written.sum() <= Recipe().microbatch_tokens for rows in all_rows)
         return [number for rows in all_rows for number in rows.tokens[:, 0].tolist()]
 
     second, first = (
-        numbers([pieces.training(epoch * len(pieces) + i) for i in range(len(pieces))])
+        numbers([loader.training(epoch * len(loader) + i) for i in range(len(loader))])
         for epoch in (1, 0)
     )
-    held_out = numbers(pieces.held_out())
-    assert held_out
+    held_out = numbers(loader.held_out())
+    assert sorted(held_out) == list(range(0, 160, 7))
+    assert not loader.token_counts(160)[::7].any()
     assert first != second
     assert sorted(first + held_out) == sorted(second + held_out) == list(range(160))
+    opens, safe_open = [], shards_module.safe_open
+    monkeypatch.setattr(shards_module, "safe_open", lambda *a: opens.append(a) or safe_open(*a))
+    loader.training(0)
+    assert len(opens) == 1
+
+
+def test_the_fused_target_writes_what_the_bases_own_forward_does(monkeypatch):
+    base, passes, verify = (
+        tiny.guessable_model(max_position_embeddings=48)[0],
+        [],
+        FusedTarget.verify,
+    )
+    monkeypatch.setattr(FusedTarget, "verify", lambda *a: passes.append(1) or verify(*a))
+    fused = list(own_text(base, tiny.byte_tokenizer(), 200))
+    assert len(passes) > 40
+    base.model.norm.register_forward_hook(lambda *_: None)  # The fused target honours no hook.
+    passes.clear()
+    for ours, theirs in zip(fused, own_text(base, tiny.byte_tokenizer(), 200), strict=True):
+        assert (ours.tokens, ours.written) == (theirs.tokens, theirs.written)
+        assert_close(ours.hidden, theirs.hidden, atol=1e-3, rtol=2**-7)
+    assert not passes
+
+
+def test_answers_have_the_models_repetition_penalty():
+    base, prompts = tiny.guessable_model()[0], [[7, 8, 9], [9] * 7]
+    plain = [base.generate(torch.tensor([p]), max_new_tokens=30)[0].tolist() for p in prompts]
+    base.generation_config.repetition_penalty = 1.5
+    expected = [base.generate(torch.tensor([p]), max_new_tokens=30)[0].tolist() for p in prompts]
+    texts = [Text(prompt, [False] * len(prompt)) for prompt in prompts]
+    answers = LocalGenerator(base).answer(texts, 30, 0.0, 0, math.inf)
+    assert [text.tokens for text in answers] == expected != plain

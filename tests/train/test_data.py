@@ -6,9 +6,10 @@ from torch.testing import assert_close
 
 from mtp.data.records import record_from
 from mtp.data.sources import read_data
-from mtp.train import jobs
-from mtp.train.encoding import Encoder
-from mtp.train.loss import distillation_loss
+from mtp.train.corpus import jobs
+from mtp.train.corpus.encoding import Encoder
+from mtp.train.objective.loss import distillation_loss
+from mtp.train.recipe import Recipe
 from mtp.train.start import new_head
 from tests import tiny
 from tests.train.runs import (
@@ -61,7 +62,7 @@ def test_a_template_that_trims_answers_and_cuts_their_reasoning():
     tokenizer.chat_template = template.replace("m.content", "m.content.split('|')[-1] | trim")
     assert shown(turns("q", "hmm| yes \n"), tokenizer) == ["<turn>uq</s><turn>a[yes</s>]"]
     tokenizer.chat_template = "{{ raise_exception('roles must alternate') }}"
-    with pytest.raises(ValueError, match=r"starts 'q'.*must alternate"):
+    with pytest.raises(ValueError, match=r"must alternate.*starts 'q'"):
         shown(turns("q", "a"), tokenizer)
 
 
@@ -99,7 +100,9 @@ def test_a_position_carries_loss_exactly_when_the_token_two_on_is_in_an_answer(t
     # The loss of later drafts mustn't reach the first.
     head.layers[0].project = lambda embeds, hidden, *rest: project(embeds, hidden.detach(), *rest)
     positions = torch.arange(rows.tokens.shape[1])[None]
-    distillation_loss(head, rows, positions, torch.arange(50), torch.Generator()).backward()
+    distillation_loss(
+        head, rows, positions, torch.arange(50), Recipe(), torch.Generator()
+    ).backward()
     # Entry t holds state t and token t + 1, and predicts token t + 2.
     entries = head(rows.tokens[:, 1:], rows.hidden[:, :-1])[0]
     with_loss = outputs[0][outputs[0].grad.any(-1)]
@@ -125,7 +128,9 @@ def test_a_fault_in_the_data_loses_no_shard_and_changed_records_are_noticed(tmp_
 
 def test_data_is_read_only_as_far_as_needed(tmp_path):
     data = write_lines(tmp_path / "data.jsonl", [*["abcde" * 10] * 30, {"wrong": 1}])
-    assert train_tiny(tmp_path / "head", data=(data,), tokens=1000)["corpus_tokens"] == 1000
+    record = train_tiny(tmp_path / "head", data=(data,), tokens=1000)
+    assert record["corpus_tokens"] == 1000
+    assert record["data"] == {"used": 20, "held_out": 3, "records": None}
     with pytest.raises(ValueError, match="too little text"):
         train_tiny(tmp_path / "other", data=(write_lines(tmp_path / "one.jsonl", ["alone"]),))
 
@@ -174,3 +179,65 @@ def test_data_sets(tmp_path, monkeypatch):
         assert list(record.messages) == rows[split][0]["messages"]
     with pytest.raises(ValueError, match="no split 'dev', only train, test"):
         list(read_data([f"{tmp_path}/saved@dev"]))
+
+
+TOOL_TEMPLATE = (
+    "{% for tool in tools or [] %}({{ tool.name }}){% endfor %}"
+    "{% for m in messages %}<turn>{{ m.role[0] }}"
+    "{% if m.reasoning_content and 'user' not in messages[loop.index:] | map(attribute='role') %}"
+    "<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{% if m.tool_calls %}{% for c in m.tool_calls %}{{ c.function.name }}"
+    "{{ c.function.arguments.x }}{% endfor %}{% else %}{{ m.content }}{% endif %}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<turn>a{% endif %}"
+)
+
+
+def test_tools_calls_and_reasoning_reach_the_template_and_are_learned():
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.chat_template = TOOL_TEMPLATE
+    calls = [{"function": {"name": "f", "arguments": '{"x": 1}'}}]
+    messages = [
+        {"role": "user", "content": "q"},
+        {"role": "assistant", "content": "unshown", "tool_calls": calls, "reasoning_content": "r"},
+        {"role": "tool", "content": "2"},
+        {"role": "assistant", "content": "two", "reasoning_content": "s"},
+        {"role": "user", "content": "ok"},
+    ]
+
+    def row(count):
+        (text,) = shown({"messages": messages[:count], "tools": [{"name": "f"}]}, tokenizer, 200)
+        return text.replace("<turn>", "|").replace("<think>", "{").replace("</think>", "}")
+
+    assert row(3) == "(f)|uq</s>|a[{r}f1</s>]|t2</s>|a?"
+    assert row(4) == "(f)|uq</s>|a[{r}f1</s>]|t2</s>|a[{s}two</s>]"
+    assert row(5) == "(f)|uq</s>|a[f1</s>]|t2</s>|a[two</s>]|uok</s>|a?"
+
+
+@pytest.mark.parametrize(
+    ("name", "spell"),
+    [
+        ("a.txt", str),
+        ("a.jsonl", json.dumps),
+        ("a.json", lambda text: json.dumps([turns("q", text)] * 30)),
+    ],
+)
+def test_only_what_is_used_of_a_long_text_is_tokenised(tmp_path, monkeypatch, name, spell):
+    tokenizer, sizes = tiny.byte_tokenizer(), []
+    encode = tokenizer.encode
+    monkeypatch.setattr(tokenizer, "encode", lambda t, **o: sizes.append(len(t)) or encode(t, **o))
+    (tmp_path / name).write_text(spell(("some words " * 900 + "\n") * 30))
+    records = read_data([str(tmp_path / name)])
+    (job,) = jobs.data_jobs(None, Encoder(tokenizer, 64), records, 1000, 0)
+    assert job.tokens == 1024
+    assert sum(sizes) < 50_000
+
+
+def test_spare_time_goes_into_further_answers_but_not_to_held_out_prompts(tmp_path, clock):
+    data = (write_lines(tmp_path / "data.jsonl", [{"prompt": f"Why {n}?"} for n in range(10)]),)
+    options = {"data": data, "tokens": None, "epochs": 1}
+    record = train_tiny(tmp_path / "head", deadline=clock.now + 100, **options)
+    assert record["data"] == {"used": 10, "held_out": 2, "records": 10}
+    first, further = shards(tmp_path / "head")
+    assert first.records()[first.first_held_out :].tolist() == [1, 9]
+    assert sorted(further.records().tolist()) == sorted([0, *range(2, 9)] * jobs.FURTHER_ANSWERS)
+    assert len({tuple(text.tokens.tolist()) for text in stored_texts(tmp_path / "head")}) > 50

@@ -6,7 +6,8 @@ from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import mtp
-from tests import tiny
+from mtp.train.recipe import Recipe
+from tests import families, tiny
 from tests.train.runs import short_model, stored_texts, tokens_per_pass, train_tiny
 
 pytestmark = pytest.mark.usefixtures("no_plot")
@@ -66,3 +67,19 @@ def test_a_base_that_cannot_roll_back_is_refused_before_anything_is_written(tmp_
     with pytest.raises(ValueError, match="rolled back"):
         train_tiny(tmp_path / "head", AutoModelForCausalLM.from_config(config))
     assert not (tmp_path / "head").exists()
+
+
+@pytest.mark.parametrize("family", ["Qwen3.5", "Qwen3-Next", "GLM-4.5", "DeepSeek-V3"])
+def test_init_trains_each_familys_own_head(tmp_path, family):
+    base = families.save(tmp_path / "model", family).base
+    base.config.max_position_embeddings = 64
+    native, recipe = mtp.load_head(base), Recipe(adapting_rate=0.05, warmup_steps=1)
+    record = train_tiny(
+        tmp_path / "head", base, init=str(tmp_path / "model"), recipe=recipe, epochs=8
+    )
+    assert record["adaptation"]["after"] > record["adaptation"]["before"] > 1.1
+    trained = mtp.load_head(base, tmp_path / "head")
+    for (name, old), new in zip(native.named_parameters(), trained.parameters(), strict=True):
+        assert torch.equal(old.bfloat16().float(), new) == (old.ndim == 3), name
+    assert_close(dict(trained.named_buffers()), dict(native.named_buffers()), atol=0, rtol=0)
+    assert tokens_per_pass(base, tmp_path / "head") > 1.1

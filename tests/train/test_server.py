@@ -8,10 +8,10 @@ from threading import Thread
 
 import pytest
 
-from mtp.train import server
-from mtp.train.corpus import Text
-from mtp.train.dialogue import Dialogues
-from mtp.train.server import KEY_VARIABLE, Server
+from mtp.train.corpus import remote
+from mtp.train.corpus.dialogue import Dialogues
+from mtp.train.corpus.remote import KEY_VARIABLE, RemoteGenerator
+from mtp.train.corpus.shards import Text
 from tests import tiny
 
 TOKENIZER, END = tiny.byte_tokenizer(), frozenset([2])
@@ -29,7 +29,10 @@ class Handler(BaseHTTPRequestHandler):
         self.reply(*(self.server.replies.pop(0) if self.server.replies else (200, DONE)))
 
     def reply(self, status, body):
+        if status is None:  # It hangs up.
+            return
         self.send_response(status)
+        self.send_header("Location", self.path)
         self.end_headers()
         self.wfile.write(json.dumps(body).encode())
 
@@ -39,7 +42,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def mock(monkeypatch):
-    monkeypatch.setattr(server, "_PAUSES", (0, 0))
+    monkeypatch.setattr(remote, "_BACKOFF_SECONDS", 0)
     monkeypatch.delenv(KEY_VARIABLE, raising=False)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as mock:
         mock.models, mock.replies, mock.seen = ["tiny"], [], []
@@ -50,22 +53,23 @@ def mock(monkeypatch):
 
 
 def answer(mock, model=None, deadline=math.inf):
-    return Server(mock.url, model, TOKENIZER, END).answer([PROMPT], 8, deadline)
+    return RemoteGenerator(mock.url, model, TOKENIZER, END).answer([PROMPT], 8, 0.0, 0, deadline)
 
 
 def test_a_busy_server_is_asked_again_and_its_text_is_encoded(mock, monkeypatch):
     monkeypatch.setenv(KEY_VARIABLE, "test-key")
-    mock.replies = [(503, {}), (429, {})]
+    monkeypatch.setenv("HTTP_PROXY", mock.url)  # A proxy would be sent the whole URL as the path.
+    mock.replies = [(503, {}), (None, {}), (429, {})]
     (text,) = answer(mock)
     assert text.tokens == [5, 6, *TOKENIZER.encode(" ok</s>")]
     assert text.written == [False] * 2 + [True] * 4
-    path, key, request = mock.seen[2]
+    path, key, request = mock.seen[3]
     assert (path, key) == ("/v1/completions", "Bearer test-key")
     assert request.items() >= {"model": "tiny", "max_tokens": 8, "temperature": 0}.items()
 
 
 def test_a_server_follows_the_scripts(mock):
-    writer, dialogues = Server(mock.url, None, TOKENIZER, END), Dialogues(TOKENIZER, END)
+    writer, dialogues = RemoteGenerator(mock.url, None, TOKENIZER, END), Dialogues(TOKENIZER, END)
     for text in writer.follow(dialogues, 3, 120, random.Random(0), math.inf):
         shown = TOKENIZER.decode(text.tokens)
         assert len(text.tokens) == 120
@@ -80,7 +84,7 @@ def test_a_server_follows_the_scripts(mock):
     [
         ([(401, {"error": "no key"})], f"answered 401.*no key.*{KEY_VARIABLE}"),
         ([(307, {})], "answered 307"),
-        ([(500, {})] * 3, "answered 500"),
+        ([(500, {})] * 4, "answered 500"),
         ([(200, {"choices": []})], "no OpenAI-style answer"),
         ([(200, {"choices": [{"token_ids": [99999]}]})], "serve the model that the head is for"),
     ],
@@ -94,7 +98,7 @@ def test_names_a_servers_fault(mock, replies, message):
 def test_needs_a_plain_url_a_model_and_time(mock):
     for url in (mock.url.removeprefix("http://"), mock.url.replace("//", "//user:key@")):
         with pytest.raises(ValueError, match="--server takes"):
-            Server(url, None, TOKENIZER, END)
+            RemoteGenerator(url, None, TOKENIZER, END)
     mock.models = ["base", "adapter"]
     with pytest.raises(ValueError, match="--server-model"):
         answer(mock)
