@@ -36,9 +36,11 @@ def test_code(case, stages, results, gpu_dtype):
     if case.device != "cpu" or case.rows not in (1, 16):
         pytest.skip("reported without a GPU, for one row and for 16")
     case = replace(case, dtype=gpu_dtype, weights=gpu_dtype)
-    compiled = compile_report.compile_in_subprocess(
-        [compile_report.Case(TARGET, stage, case.shape, case.rows, gpu_dtype) for stage in stages]
-    )
+    cases = [
+        compile_report.Case(TARGET, stage, case.shape, case.rows, gpu_dtype) for stage in stages
+    ]
+    with compile_report.compiler() as compile_cases:
+        compiled = compile_cases(cases)
     for stage, reports in zip(stages, compiled, strict=True):
         is_small = case.shape.hidden <= LARGEST_INTERPRETED_HIDDEN
         results.code.append(

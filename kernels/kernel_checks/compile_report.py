@@ -6,8 +6,11 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from subprocess import PIPE
 
 import torch
 
@@ -47,20 +50,37 @@ def compile_case(case: Case) -> list[Report]:
     return reports
 
 
-def compile_in_subprocess(cases: Sequence[Case]) -> list[list[Report]]:
-    """Compile cases in a fresh process, so that this one may use the interpreter."""
+@contextmanager
+def compiler() -> Iterator[Callable[[Sequence[Case]], list[list[Report]]]]:
+    """Yield a function that compiles in another process, so that this one may interpret."""
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-c", f"import {__name__} as module; module.serve()"]
-    output = subprocess.check_output(command, input=pickle.dumps(list(cases)), env=environment)
-    reports: list[list[Report]] = pickle.loads(output)
-    return reports
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, env=environment) as process:
+
+        def compile_cases(cases: Sequence[Case]) -> list[list[Report]]:
+            assert process.stdin is not None
+            assert process.stdout is not None
+            pickle.dump(list(cases), process.stdin)
+            process.stdin.flush()
+            reports: list[list[Report]] | str = pickle.load(process.stdout)
+            if isinstance(reports, str):
+                raise RuntimeError(f"compiling failed:\n{reports}")
+            return reports
+
+        yield compile_cases
 
 
 def serve() -> None:
-    """Be the other end of `compile_in_subprocess`."""
+    """Be the other end of `compiler`."""
     with os.fdopen(os.dup(1), "wb") as results:
         os.dup2(2, 1)  # whatever the compilers print must stay out of the results
-        pickle.dump([compile_case(case) for case in pickle.load(sys.stdin.buffer)], results)
+        while sys.stdin.buffer.peek():  # type: ignore[union-attr]
+            cases = pickle.load(sys.stdin.buffer)
+            try:
+                pickle.dump([compile_case(case) for case in cases], results)
+            except Exception:  # One kernel's failure must not take later cases with it.
+                pickle.dump(traceback.format_exc(), results)
+            results.flush()
 
 
 def faults(target: str, report: Report) -> list[str]:

@@ -7,7 +7,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from kernel_checks.compile_report import Case, compile_in_subprocess, faults
+from kernel_checks.compile_report import Case, compiler, faults
 from kernel_checks.compile_without_gpu import TARGETS
 from kernel_checks.examples import BASE_SHAPES, GATED_SHAPES, SHAPES, STAGES, Shape
 from mtp_kernels.triton_ops.tiles import Tiles
@@ -29,8 +29,14 @@ STREAMING = {
 }
 
 
-def check(cases):
-    for case, reports in zip(cases, compile_in_subprocess(cases), strict=True):
+@pytest.fixture(scope="module")
+def compile_cases():
+    with compiler() as function:
+        yield function
+
+
+def check(compile_cases, cases):
+    for case, reports in zip(cases, compile_cases(cases), strict=True):
         assert reports, case
         for report in reports:
             assert not faults(case.target, report), (case, report)
@@ -42,14 +48,16 @@ def check(cases):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_every_kernel_on_every_target(target):
+def test_every_kernel_on_every_target(target, compile_cases):
     cases = [Case(target, stage, ERNIE, rows) for stage in KERNELS for rows in (1, 8)]
     cases += [Case(target, stage, QWEN, rows) for stage in ("qkv", "gate") for rows in (1, 6)]
-    check(cases + [Case(target, stage, ERNIE, 512) for stage in ("concat", "swiglu")])
+    check(
+        compile_cases, cases + [Case(target, stage, ERNIE, 512) for stage in ("concat", "swiglu")]
+    )
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_verify_passes_and_prompts_of_real_bases(target):
+def test_verify_passes_and_prompts_of_real_bases(target, compile_cases):
     mistral, mimo, qwen3 = (BASE_SHAPES[name] for name in ("mistral-7b", "mimo-7b", "qwen3-8b"))
     passes = [
         ("qkv", mimo, 1),
@@ -59,22 +67,23 @@ def test_verify_passes_and_prompts_of_real_bases(target):
     ]
     prompts = [("qkv", qwen3, 2048), ("attention", mistral, 2048)]
     cases = [Case(target, *sizes, tree=True) for sizes in passes]
-    check(cases + [Case(target, *sizes) for sizes in prompts])
+    check(compile_cases, cases + [Case(target, *sizes) for sizes in prompts])
 
 
-def test_the_size_of_a_tree_causes_no_compilation():
+def test_the_size_of_a_tree_causes_no_compilation(compile_cases):
     """Each size also shifts the positions, the slots and `verified` within their one tensor."""
     mistral = BASE_SHAPES["mistral-7b"]
     sizes = [("qkv", mistral, rows) for rows in (2, 3, 8, 15)]
     sizes += [("attention", mistral, rows) for rows in (1, 2, 7, 16)]
-    compiled = compile_in_subprocess([Case("sm90", *size, tree=True) for size in sizes])
+    compiled = compile_cases([Case("sm90", *size, tree=True) for size in sizes])
     assert len({reports[0].binary for reports in compiled}) == 2
 
 
-def test_other_dtypes_shapes_and_options():
+def test_other_dtypes_shapes_and_options(compile_cases):
     smol, large = SHAPES["smollm2-135m"], SHAPES["ernie-300b"]
     widest_heads = Shape(2048, 8, 4, 256, 1, 1)
     check(
+        compile_cases,
         [
             Case("sm90", "concat", smol, 1, torch.float32, options=True),
             Case("sm90", "argmax", large, 1, int8=True, options=True),
@@ -87,12 +96,12 @@ def test_other_dtypes_shapes_and_options():
             Case("sm89", "attention", widest_heads, 1, torch.float32),
             Case("gfx942", "down", smol, 16, torch.float32, options=True),
             Case("gfx942", "attention", widest_heads, 1),
-        ]
+        ],
     )
 
 
 @pytest.mark.parametrize("stage", KERNELS)
-def test_random_shapes(stage):
+def test_random_shapes(stage, compile_cases):
     rng, cases = random.Random(stage), []
     for _ in range(3):
         kv_heads = rng.randint(1, 8)
@@ -106,12 +115,12 @@ def test_random_shapes(stage):
         )
         rows, dtype = rng.choice([1, rng.randint(2, 32)]), rng.choice([torch.half, torch.bfloat16])
         cases.append(Case(rng.choice(list(TARGETS)), stage, shape, rows, dtype, rng.random() < 0.3))
-    check(cases)
+    check(compile_cases, cases)
 
 
-def test_faults_are_seen():
+def test_faults_are_seen(compile_cases):
     unaligned = Case("sm90", "down", Shape(64, 1, 1, 2, 1001, 1), 1, tiles=Tiles(1, 4, 128, 4, 1))
     oversized = Case("sm89", "down", ERNIE, 16, tiles=Tiles(16, 16, 256, 4, 9))
-    (narrow,), (large,) = compile_in_subprocess([unaligned, oversized])
+    (narrow,), (large,) = compile_cases([unaligned, oversized])
     assert faults("sm90", narrow) == ["narrow loads"]
     assert faults("sm89", large) == ["too much shared memory"]

@@ -122,10 +122,11 @@ def test_every_16_bit_weight_is_widened_exactly(dtype):
     torch.testing.assert_close(product, values.float(), rtol=0, atol=0, equal_nan=True)
 
 
-def test_numba_stays_out_of_a_process_that_has_imported_vllm():
+def test_numba_stays_out_of_a_process_that_will_run_vllms_engine():
     code = """
-import sys, types, torch
+import os, sys, types, torch
 from mtp_kernels.backend import resolve_backend
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 sys.modules["vllm"] = types.ModuleType("vllm")
 print(resolve_backend("auto", torch.ones(1)), "llvmlite" in sys.modules)
 """
