@@ -87,7 +87,8 @@ def block_fields(config: Any, vocab_size: int, hidden_size: int) -> dict[str, An
         "max_position_embeddings": setting("max_position_embeddings", 131072),
         "rms_norm_eps": setting("rms_norm_eps", 1e-5),
         "rope_parameters": dict(setting("rope_parameters", {})),
-        "logit_scale": setting("logit_scale", 1.0) / setting("logits_scaling", 1.0),
+        "logit_scale": setting("logit_scale", setting("lm_head_multiplier", 1.0))
+        / setting("logits_scaling", 1.0),
         "logit_cap": setting("final_logit_softcapping", None),
     }
 

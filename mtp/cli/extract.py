@@ -3,19 +3,31 @@
 import argparse
 import json
 import shlex
+import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mtp.cli.options import Commands, add_checkpoint_options, add_out_option, at_least
+from mtp.cli.options import (
+    Commands,
+    add_checkpoint_options,
+    add_out_option,
+    add_placement_options,
+    at_least,
+)
 
 if TYPE_CHECKING:
+    from mtp.head.config import HeadConfig
     from mtp.head.vocabulary import DraftVocab
+
+_OWN_TOKENS = 16384
+_LOGIT_ROWS = 128  # at a time: in fp32, a row of Qwen3.5's takes a megabyte
 
 
 def add_parser(commands: Commands) -> None:
-    summary = "write a checkpoint's head as a head folder, without loading the base"
+    summary = "write a checkpoint's head as a head folder"
     parser = commands.add_parser("extract", help=summary, description=summary)
     add_checkpoint_options(parser)
     add_out_option(parser)
@@ -27,13 +39,21 @@ def add_parser(commands: Commands) -> None:
         "--draft-vocab",
         type=at_least(1),
         metavar="N",
-        help="draft only the N most frequent tokens of --data",
+        help="draft only the N most frequent tokens: those of --data, or else of text that the "
+        "model is loaded to write (32768 suits a large vocabulary)",
     )
-    parser.add_argument(
+    sample = parser.add_mutually_exclusive_group()
+    sample.add_argument(
         "--data",
         type=Path,
         metavar="FILE",
         help="a sample of what the model will write: plain text, .csv, .jsonl or .json",
+    )
+    sample.add_argument(
+        "--tokens",
+        type=at_least(1),
+        metavar="N",
+        help=f"how much the model writes without --data (default: {_OWN_TOKENS})",
     )
     parser.add_argument(
         "--int8",
@@ -41,14 +61,15 @@ def add_parser(commands: Commands) -> None:
         help="draft with int8 copies of the weights",
     )
     parser.add_argument(
-        "--trust-remote-code", action="store_true", help="run the tokenizer's own code, for --data"
+        "--trust-remote-code", action="store_true", help="run the model's code, for --draft-vocab"
     )
+    add_placement_options(parser)
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if (arguments.draft_vocab is None) != (arguments.data is None):
-        raise ValueError("give --draft-vocab and --data together")
+    if arguments.draft_vocab is None and (arguments.data or arguments.tokens):
+        raise ValueError("--data and --tokens are for choosing tokens; give --draft-vocab N too")
 
     from mtp.checkpoint.finding import find_head
     from mtp.checkpoint.location import Repository
@@ -65,6 +86,8 @@ def run(arguments: argparse.Namespace) -> None:
         revision = arguments.revision if is_hub_base else None
         vocab = arguments.data and _count(arguments, base, revision, layout.config.vocab_size)
         head = read_layout(layout)
+        if arguments.draft_vocab and not vocab:
+            vocab = _from_own_text(arguments, head.config)
         int8 = head.config.draft_int8 if arguments.int8 is None else arguments.int8
         kept = None if arguments.no_draft_vocab else head.draft_vocab
         config = replace(head.config, draft_int8=int8)
@@ -72,7 +95,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     print(f"Saved the head in {arguments.out}.")
     if vocab:
-        print(f"Its {len(vocab.token_ids)} draft tokens cover {vocab.coverage:.1%} of the data.")
+        text = "the data" if arguments.data else "what the model wrote in held-out texts"
+        print(f"Its {len(vocab.token_ids)} draft tokens cover {vocab.coverage:.1%} of {text}.")
     words = ["vllm", "serve", base or "BASE", *(["--revision", revision] if revision else [])]
     if "auto_map" in checkpoint.config and _is_new_to_transformers(checkpoint.config):
         words.append("--trust-remote-code")
@@ -106,3 +130,37 @@ def _count(
             f"vocabulary of {vocab_size}; put the model's own tokenizer beside it"
         )
     return vocab
+
+
+def _from_own_text(arguments: argparse.Namespace, config: "HeadConfig") -> "DraftVocab":
+    import torch
+
+    from mtp.checkpoint.base import shared_matrices
+    from mtp.checkpoint.files import Checkpoint
+    from mtp.checkpoint.settings import folder_config
+    from mtp.cli.base_model import load_base
+    from mtp.head.vocabulary import likeliest
+    from mtp.train.corpus.jobs import own_text
+    from mtp.train.corpus.shards import Text
+
+    model, revision = arguments.checkpoint, arguments.revision
+    if Path(model).expanduser().is_file() or folder_config(Checkpoint(model, revision)):
+        model, revision = config.base_model, None
+    if not model:
+        raise ValueError(f"{arguments.checkpoint} names no base to write text; set base_model")
+    named = vars(arguments) | {"model": model, "revision": revision}
+    base, tokenizer = load_base(argparse.Namespace(**named))
+    output = shared_matrices(base)[1].detach()[: config.vocab_size]
+
+    def logits(text: Text) -> Iterator[torch.Tensor]:
+        assert text.hidden is not None
+        choosing = text.hidden[:-1][torch.tensor(text.written[1:], dtype=torch.bool)]
+        for states in choosing.split(_LOGIT_ROWS):
+            yield config.scale_logits(states.to(output) @ output.T)
+
+    tokens = arguments.tokens or _OWN_TOKENS
+    print(f"The model is writing about {tokens:,} tokens to choose from.", file=sys.stderr)
+    ends = base.generation_config.eos_token_id if base.generation_config else None
+    ends = [tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
+    always = [end for end in ends if isinstance(end, int) and end < len(output)]
+    return likeliest(map(logits, own_text(base, tokenizer, tokens)), arguments.draft_vocab, always)

@@ -1,8 +1,7 @@
 """The layout of a head folder, and writing one. Its tensors have ERNIE's names."""
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 
 from safetensors.torch import save_file
@@ -54,17 +53,6 @@ def write_files(
         tensors[DRAFT_VOCAB_TENSOR] = draft_vocab.int().cpu()
     save_file(tensors, staged / WEIGHTS_FILE, metadata={"format": "pt"})
     (staged / CONFIG_FILE).write_text(json.dumps(config.to_dict(), indent=2) + "\n")
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write to, which takes the place of `path` only if the writing succeeds."""
-    partial = path.with_name(path.name + ".partial")
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _holds_head(folder: Path) -> bool:

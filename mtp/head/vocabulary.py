@@ -10,6 +10,8 @@ from torch import Tensor
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+_HOLD_OUT = 8
+
 
 @dataclass(frozen=True)
 class DraftVocab:
@@ -30,6 +32,25 @@ def most_frequent(counts: Tensor, size: int, always: Iterable[int] = ()) -> Draf
     # Ties go to lower ids, which a BPE tokenizer gives to the more common tokens.
     chosen = priority.argsort(descending=True, stable=True)[:size].sort().values
     return DraftVocab(chosen, float(counts[chosen].sum() / counts.sum()))
+
+
+def likeliest(
+    logits_by_text: Iterable[Iterable[Tensor]], size: int, always: Iterable[int] = ()
+) -> DraftVocab:
+    """Pick `size` tokens by the sum of their probabilities under logits [positions, vocabulary].
+
+    Unlike counting, that also ranks the tokens that a short text never came to. Every eighth text
+    is held out, to give the coverage.
+    """
+    sums: dict[bool, Tensor] = {}
+    for number, pieces in enumerate(logits_by_text):
+        for logits in pieces:
+            is_held_out, mass = number % _HOLD_OUT == 1, logits.float().softmax(-1).sum(0).cpu()
+            sums[is_held_out] = mass + sums.get(is_held_out, 0)
+    if len(sums) < 2:
+        raise ValueError("the model wrote too little to choose tokens from; raise --tokens")
+    chosen = most_frequent(sums[False], size, always).token_ids
+    return DraftVocab(chosen, float(sums[True][chosen].sum() / sums[True].sum()))
 
 
 def count_draft_vocab(

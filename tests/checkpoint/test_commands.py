@@ -1,16 +1,19 @@
 """`mtp inspect`, `mtp extract` and `mtp graft`."""
 
 import json
+import re
 import shlex
 import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import mtp
 from mtp.checkpoint import formats
+from mtp.checkpoint.reading import read_head
 from mtp.cli.main import main
-from tests import tiny
+from tests import families, tiny
 from tests.checkpoint import variants
 from tests.checkpoint.variants import DOWN, assert_same_logits
 
@@ -89,6 +92,20 @@ def test_extract_counts_a_draft_vocabulary(clean, tmp_path, capsys):
         assert head.config.draft_int8
 
 
+def test_extract_chooses_a_draft_vocabulary_from_the_models_own_text(tmp_path, capsys):
+    saved, favoured = families.save(tmp_path / "qwen", "Qwen3.5"), list(range(100, 260, 8))
+    tensors = load_file(saved.folder / "model.safetensors")
+    tensors["model.embed_tokens.weight"][:, 0] = 20
+    tensors["lm_head.weight"][favoured, 0] = 2
+    tiny.write_tensors(saved.folder, tensors)
+    assert run("extract", saved.folder, "--out", tmp_path / "whole") == 0
+    for source in (saved.folder, tmp_path / "whole"):
+        out, options = tmp_path / f"of {source.name}", ["--draft-vocab", 21, "--tokens", 1]
+        assert run("extract", source, "--out", out, *options) == 0
+        assert re.search(r"21 draft tokens cover (99\.|100)", capsys.readouterr().out)
+        assert read_head(out).draft_vocab.tolist() == [2, *favoured]
+
+
 def test_a_failure_leaves_nothing_and_overwrites_nothing(clean, tmp_path, capsys):
     nan = clean.tensors | {DOWN: clean.tensors[DOWN] * torch.nan}
     bad = variants.write(tmp_path / "bad", clean.config, nan)
@@ -101,7 +118,7 @@ def test_a_failure_leaves_nothing_and_overwrites_nothing(clean, tmp_path, capsys
         (["extract", bad, "--out", empty], "NaN"),
         (["extract", bad, "--out", bad], "isn't empty"),
         (["extract", clean.folder, "--out", data], "isn't empty"),
-        (["extract", clean.folder, "--out", out, "--draft-vocab", 3], "together"),
+        (["extract", clean.folder, "--out", out, "--data", data], "give --draft-vocab"),
         (["extract", bad, "--out", out, "--draft-vocab", 3, "--data", data], "tokenizer"),
         (["graft", clean.folder, bad, "--out", out], "already has a head"),
         (["graft", clean.folder, bad, "--out", tmp_path], "isn't empty"),

@@ -4,9 +4,10 @@ from dataclasses import replace
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import modeling_layers
+from transformers import AutoConfig, modeling_layers
 
 import mtp
+from mtp.checkpoint.settings import block_fields
 from mtp.train.start import new_head
 from tests import reference, tiny
 
@@ -86,6 +87,11 @@ def test_scales_embeddings_and_logits_as_the_base_does():
     head = new_head(base)
     assert_close(head.embed(IDS), base.get_input_embeddings()(IDS))
     assert_close(head.logits(base.model(IDS).last_hidden_state), base(IDS).logits)
+
+
+def test_takes_a_multiplier_of_the_logits_under_falcons_name():
+    config = AutoConfig.for_model("falcon_h1", lm_head_multiplier=0.25)
+    assert block_fields(config, 8, 8)["logit_scale"] == 0.25
 
 
 def test_can_be_copied_after_use():

@@ -1,6 +1,8 @@
 import pytest
+import torch
 
 import mtp
+from mtp.head.vocabulary import likeliest
 from tests import tiny
 
 
@@ -20,3 +22,12 @@ def test_refuses_to_count_nothing():
 def test_refuses_a_bad_draft_vocabulary(ids):
     with pytest.raises(ValueError, match="token ids from 0 to 259"):
         tiny.guessable_model()[1].set_draft_vocab(ids)
+
+
+def test_probabilities_rank_tokens_that_never_came_first_and_coverage_is_held_out():
+    seen = torch.tensor([[0.6, 0.1, 0.0, 0.3], [0.7, 0.0, 0.1, 0.2]]).log()
+    held_out = torch.tensor([[0.1, 0.7, 0.0, 0.2]]).log()
+    vocab = likeliest([seen.split(1), [held_out]], 2)
+    assert (vocab.token_ids.tolist(), vocab.coverage) == ([0, 3], pytest.approx(0.3))
+    with pytest.raises(ValueError, match="wrote too little"):
+        likeliest([[seen]], 2)
