@@ -35,7 +35,7 @@ def count_passes(head, text, hidden, prompt_length):
 def states_of(base, targets, text):
     places = torch.arange(text.shape[1])[None]
     prompt = PromptBatch(text, places.to(text.device), places >= 0)
-    with targets.open(base, prompt, 0, False) as (target, _):
+    with targets.open(base, prompt, 0) as (target, _):
         return target.read_prompt()[0].states[None].clone()
 
 

@@ -3,8 +3,8 @@
 from contextlib import contextmanager
 
 import torch
-
 from mtp.generation.prepared import CACHE_NAMES
+
 from mtp.target.interface import Tree
 from mtp.target.prompts import PromptBatch
 from mtp.target.selection import Targets
@@ -19,7 +19,7 @@ class FusedPasses:
 
     @contextmanager
     def _target(self):
-        with self._targets.open(self._base, self._prompt, self._widest, False) as (target, reason):
+        with self._targets.open(self._base, self._prompt, self._widest) as (target, reason):
             if target.name != "fused":
                 raise ValueError(f"the fused target doesn't apply, as {reason}")
             yield target

@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # Run the whole round and training steps at a 7B shape, the GPU tests, the benchmarks and a tile
-# sweep, on random weights, in under 10 minutes.
+# sweep, on random weights, in under 10 minutes. Then run the round at ERNIE-21B's shape, which
+# needs 50 GB and compiles for up to 10 minutes more. --only NAME runs one step, such as `moe`.
 #
-#     bench/gpu.sh [--rehearse] [FOLDER]
+#     bench/gpu.sh [--rehearse] [--only NAME] [FOLDER]
 #
 # Needs no network and no install: only a Python (set PYTHON) with torch, Triton, transformers,
 # rich, matplotlib, pytest and pytest-benchmark. --rehearse runs the same steps small, on any
@@ -14,6 +15,11 @@ if [[ ${1-} == --rehearse ]]; then
     rehearse=true
     shift
 fi
+only=
+if [[ ${1-} == --only ]]; then
+    only=$2
+    shift 2
+fi
 out=$(realpath -m "${1:-results/gpu}")
 cd "$(dirname "$0")/.."
 python=${PYTHON:-$([[ -x .venv/bin/python ]] && echo .venv/bin/python || echo python3)}
@@ -21,6 +27,7 @@ export PYTHONPATH=$PWD:$PWD/kernels HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1
 
 if $rehearse; then
     round=(--shape tiny --prompt-tokens 16 --max-new-tokens 32 --repeats 1 --no-compiled)
+    moe=(--shape tiny-moe --prompt-tokens 16 --max-new-tokens 32 --repeats 1 --no-compiled)
     tests=(tests/engine/test_graphs.py -k capture_nothing)
     headline=(--hidden 32 --rows 1 --operations concat step)
     sweep=(--hidden 32 --rows 1 2 --operations qkv attention)
@@ -28,6 +35,7 @@ if $rehearse; then
     training=(--shape tiny --steps 2)
 elif "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
     round=(--shape mistral-7b)
+    moe=(--shape ernie-21b)
     tests=(tests/{kernels,draft,engine,target,generation} -k "gpu or triton")
     headline=(--shapes ernie-21b --rows 1 --operations step concat)
     sweep=(--shapes ernie-21b --rows 1 16)
@@ -49,6 +57,7 @@ failed=0
 step() {
     local name=$1 seconds=$2
     shift 2
+    [[ -z $only || $only == "$name" ]] || return 0
     echo "== $name"
     $rehearse && seconds=1200
     timeout --signal INT --kill-after 5 "$seconds" "$python" -m "$@" 2>&1 |
@@ -68,5 +77,6 @@ benchmark headline 75 "${headline[@]}"
 step training 45 bench.training steps "${training[@]}"
 benchmark sweep 55 --sweep "${sweep[@]}"
 benchmark all 60 "${rest[@]}"
+step moe 585 bench.round "${moe[@]}"
 echo "Results are in $out"
 exit $failed

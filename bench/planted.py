@@ -19,7 +19,13 @@ _SIZES += ("num_attention_heads", "num_key_value_heads")
 SHAPES = {
     "mistral-7b": ("mistral", 32000, 4096, 14336, 32, 32, 8),
     "qwen2-7b": ("qwen2", 152064, 3584, 18944, 28, 28, 4),
+    "ernie-21b": ("ernie4_5_moe", 103424, 2560, 12288, 28, 20, 4),
     "tiny": ("qwen2", 1024, 128, 192, 2, 4, 2),
+    "tiny-moe": ("ernie4_5_moe", 1024, 128, 192, 2, 4, 2),
+}
+_EXPERTS = {
+    "ernie-21b": {"moe_num_experts": 64, "moe_k": 6, "moe_intermediate_size": 1536},
+    "tiny-moe": {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 32},
 }
 _DECOY = 0.97  # of the true token's logit: further off than bf16 rounds
 _BASE_LOGIT = 16.0
@@ -31,9 +37,8 @@ def planted_base(shape, length, dtype, device):
     """Return a base whose greedy text is 0, 1, 2 and so on, for `length` tokens."""
     family, *sizes = SHAPES[shape]
     tokens = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
-    config = AutoConfig.for_model(
-        family, **dict(zip(_SIZES, sizes, strict=True)), **tokens, tie_word_embeddings=False
-    )
+    settings = dict(zip(_SIZES, sizes, strict=True)) | tokens | _EXPERTS.get(shape, {})
+    config = AutoConfig.for_model(family, **settings, tie_word_embeddings=False)
     if 2 * length > config.vocab_size:
         raise ValueError(f"{shape} has room for {config.vocab_size // 2} tokens, not {length}")
     torch.manual_seed(0)
@@ -41,9 +46,9 @@ def planted_base(shape, length, dtype, device):
         base = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     share = _DISTURBANCE / math.sqrt(2 * config.num_hidden_layers)
     for name, weight in base.model.layers.named_parameters():
-        if weight.ndim == 2:
-            is_added = name.endswith(("o_proj.weight", "down_proj.weight"))
-            weight.normal_(std=(share if is_added else 1) / math.sqrt(weight.shape[1]))
+        if weight.ndim >= 2:  # Routers too, so that tokens spread over the experts.
+            is_added = "o_proj" in name or "down_proj" in name
+            weight.normal_(std=(share if is_added else 1) / math.sqrt(weight.shape[-1]))
 
     embeddings, output = base.model.embed_tokens.weight, base.lm_head.weight
     scale = _BASE_LOGIT / config.hidden_size

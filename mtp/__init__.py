@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from mtp.checkpoint.loading import load_head
     from mtp.draft.drafter import Drafter
     from mtp.generation.api import decoder, generate
+    from mtp.generation.override import enable
     from mtp.head.config import HeadConfig
     from mtp.head.module import Head
     from mtp.head.vocabulary import count_draft_vocab
@@ -20,6 +21,7 @@ __all__ = [
     "HeadConfig",
     "count_draft_vocab",
     "decoder",
+    "enable",
     "generate",
     "load_head",
 ]
@@ -31,6 +33,7 @@ _MODULES = {
     "HeadConfig": "mtp.head.config",
     "count_draft_vocab": "mtp.head.vocabulary",
     "decoder": "mtp.generation.api",
+    "enable": "mtp.generation.override",
     "generate": "mtp.generation.api",
     "load_head": "mtp.checkpoint.loading",
 }

@@ -1,9 +1,11 @@
 """Bases for either target, and engines that take a GPU's path on a CPU."""
 
+import inspect
 import random
 
+import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, Cache
 
 from mtp.engine.engine import Engine
 from mtp.engine.request import Drafting
@@ -12,6 +14,17 @@ from mtp.target.prompts import PromptBatch
 from tests import tiny
 
 FUSED_FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "ernie4_5"]
+QWEN_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
+needs_recurrent_history = pytest.mark.skipif(
+    not hasattr(Cache, "get_recurrent_states_to_keep"),
+    reason="this transformers doesn't record recurrent states",
+)
 
 
 def hooked(base):
@@ -32,9 +45,11 @@ def generate(engine, base, head, input_ids, size=None, branches=True, lookup=Tru
     return generate_on(engine, base, Drafting(head, size, branches, lookup), input_ids, **options)
 
 
-def prompt_batch(ids, mask=None):
+def prompt_batch(ids, mask=None, base=None):
     mask = torch.ones_like(ids) if mask is None else mask
-    return PromptBatch(ids, (mask.cumsum(1) - 1).clamp_min(0), mask.bool().cpu())
+    takes_positions = base is None or "position_ids" in inspect.signature(base.forward).parameters
+    positions = (mask.cumsum(1) - 1).clamp_min(0) if takes_positions else None
+    return PromptBatch(ids, positions, mask.bool().cpu())
 
 
 def random_base(family, seed):

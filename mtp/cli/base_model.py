@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -23,8 +24,10 @@ from transformers import (
 
 from mtp.checkpoint.files import Checkpoint
 from mtp.checkpoint.location import Repository
-from mtp.checkpoint.schemes import scheme_of, unwrapped
+from mtp.checkpoint.schemes import head_tensors, unwrapped
 from mtp.checkpoint.settings import folder_config
+from mtp.cli.device_map import device_map_options
+from mtp.errors import first_line
 
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
@@ -51,7 +54,7 @@ def load_base(arguments: argparse.Namespace) -> tuple[PreTrainedModel, PreTraine
     """Load what the options of `add_base_options` describe."""
     _quieten()
     device = chosen_device(arguments.device)
-    named, checkpoint = _checkpoints(arguments)
+    named, checkpoint = checkpoints(arguments)
     base = _load_model(checkpoint, arguments, device)
     with_tokenizer = named if any(map(named.folder.has, _TOKENIZER_FILES)) else checkpoint
     tokenizer = load_tokenizer(
@@ -68,7 +71,7 @@ def load_base(arguments: argparse.Namespace) -> tuple[PreTrainedModel, PreTraine
 def load_skeleton(arguments: argparse.Namespace) -> PreTrainedModel:
     """Build the base on the meta device from its config alone, in the dtype that it would get."""
     _quieten()
-    checkpoint, trust = _checkpoints(arguments)[1], arguments.trust_remote_code
+    checkpoint, trust = checkpoints(arguments)[1], arguments.trust_remote_code
     # The device may be one that this machine lacks.
     on_cpu = (arguments.device or chosen_device(None).type).startswith("cpu")
     dtype = arguments.dtype or ("float32" if on_cpu else _stored_dtype(checkpoint))
@@ -94,7 +97,7 @@ def load_tokenizer(name: str, revision: str | None, trust: bool) -> PreTrainedTo
     return tokenizer
 
 
-def _checkpoints(arguments: argparse.Namespace) -> tuple[Checkpoint, Checkpoint]:
+def checkpoints(arguments: argparse.Namespace) -> tuple[Checkpoint, Checkpoint]:
     """Return what the command names, and the whole model: for an adapter, its base."""
     named = checkpoint = Checkpoint(arguments.model, arguments.revision)
     if Path(arguments.model).expanduser().is_file():
@@ -122,7 +125,10 @@ def _load_model(
             bnb_4bit_quant_type="nf4",
             bnb_4bit_compute_dtype=_stored_dtype(checkpoint) if dtype == "auto" else dtype,
         )
-    if options or "quantization_config" in checkpoint.config:
+    if arguments.device_map is not None:
+        _require("--device-map", "accelerate", "accelerate")
+        options |= device_map_options(arguments.device_map)
+    elif options or "quantization_config" in checkpoint.config:
         options["device_map"] = {"": device}  # Quantised weights can't be moved afterwards.
     with _explained(checkpoint.source, "a causal language model"):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
@@ -134,16 +140,30 @@ def _load_model(
             **options,
         )
     base: PreTrainedModel = loaded[0]
-    if missing := sorted(name for name in loaded[1]["missing_keys"] if not scheme_of(name)):
+    keys = loaded[1]["missing_keys"]
+    if missing := sorted(set(keys) - head_tensors(keys).keys()):
         raise ValueError(
             f"{checkpoint.source} lacks {len(missing)} of the base's tensors, such as "
             f"{missing[0]!r}, which would be left random; save the model with save_pretrained"
         )
     if not options:
         torch.nn.Module.to(base, device)
+    if arguments.load_in_4bit:
+        _warn_of_whole_experts(base)
     # `load_head` looks for the head at this commit, which newer transformers doesn't record.
     base.config._commit_hash = _commit(checkpoint)
     return base
+
+
+def _warn_of_whole_experts(base: PreTrainedModel) -> None:
+    """bitsandbytes replaces linear layers, and most experts are slices of one parameter."""
+    named = base.named_parameters()
+    if size := sum(p.nbytes for name, p in named if p.ndim == 3 and "expert" in name):
+        warnings.warn(
+            f"--load-in-4bit leaves this model's experts as they are: {size / 1e9:.2g} GB. "
+            "To save memory, load a checkpoint that is already quantised, or use --device-map.",
+            stacklevel=1,
+        )
 
 
 def _apply_adapter(base: PreTrainedModel, adapter: Checkpoint, tokens: int) -> None:
@@ -197,7 +217,7 @@ def _explained(name: str, kind: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # A damaged file, or a model's own code, can raise anything.
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         if not isinstance(error, ImportError | OSError | RuntimeError | ValueError):
             cause = f"{type(error).__name__}: {cause}"
         cause = next((ours for sign, ours in _CAUSES.items() if sign in str(error)), cause)

@@ -7,7 +7,7 @@ from functools import cached_property
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from mtp.checkpoint.files import Checkpoint
-from mtp.checkpoint.schemes import scheme_of
+from mtp.checkpoint.schemes import head_tensors
 from mtp.cli.base_model import chosen_device, load_base
 from mtp.engine.engine import engine_for
 from mtp.errors import CheckpointError
@@ -24,7 +24,7 @@ class Models:
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._arguments = arguments
-        narrow = _load_narrow(arguments)
+        narrow = load_narrow(arguments)
         self.is_narrow = narrow is not None
         self.ours, self.tokenizer = narrow or load_base(arguments)
 
@@ -38,10 +38,11 @@ class Models:
         return {"dtype": "float32" if self.is_narrow else held, "weights_dtype": held}
 
 
-def _load_narrow(
+def load_narrow(
     arguments: argparse.Namespace,
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase] | None:
-    if arguments.dtype or arguments.load_in_4bit or chosen_device(arguments.device).type != "cpu":
+    is_chosen = arguments.dtype or arguments.load_in_4bit or arguments.device_map
+    if is_chosen or chosen_device(arguments.device).type != "cpu":
         return None
     try:
         checkpoint = Checkpoint(arguments.model, arguments.revision)
@@ -69,6 +70,7 @@ def _half_type(checkpoint: Checkpoint) -> str | None:
     """Name the one 16-bit type of all of the base's tensors. The config's word may be stale."""
     if "transformers_weights" in checkpoint.config:  # It loads other files than are listed.
         return None
-    listed = [(name, file) for name, file in checkpoint.listed.items() if not scheme_of(name)]
+    heads = head_tensors(checkpoint.listed)
+    listed = [(name, file) for name, file in checkpoint.listed.items() if name not in heads]
     types = {checkpoint.describe(name, file).dtype for name, file in listed}
     return _HALF_TYPES.get(types.pop()) if len(types) == 1 else None

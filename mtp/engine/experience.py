@@ -9,8 +9,10 @@ from mtp.draft.calibration import Calibration
 from mtp.draft.costs import PassCosts
 from mtp.draft.guesser import Guesser
 from mtp.draft.step import FusedStep
+from mtp.engine.scorecard import Scorecard
 from mtp.head.module import Head
 from mtp.target.interface import Target
+from mtp.target.spare import Spare, Turn
 from mtp_kernels.backend import Path
 
 _CPU_SIZES = range(16)
@@ -22,30 +24,31 @@ _CPU_COST_PER_DRAFT, _GPU_COST_PER_DRAFT = 0.08, 0.01
 class Experience:
     def __init__(self) -> None:
         self.greedy, self.sampled = Calibration(), Calibration()
+        self.scorecard = Scorecard()
         self._costs: dict[Hashable, PassCosts] = {}
         self._budgets: dict[Hashable, Budget] = {}
-        self._idle: dict[Hashable, Guesser] = {}  # at most one
+        self._spare = Spare[Guesser]()
 
     def budget(self, target: Target, is_cpu: bool, rows: int) -> Budget:
         """Return the budget for passes over about this many rows."""
         rows = 1 << (rows - 1).bit_length()
-        key, pools_rows = (target.name, is_cpu, rows), target.skips_padding
+        sizes = target.sizes or (_CPU_SIZES if is_cpu else _GPU_SIZES)
+        key, pools_rows = (target.name, sizes, rows), target.skips_padding
         if key not in self._budgets:
             width = 1 if pools_rows else rows  # Then all batches measure the same costs.
             per_draft = (_CPU_COST_PER_DRAFT if is_cpu else _GPU_COST_PER_DRAFT) * width**0.5
-            costs = PassCosts(_CPU_SIZES if is_cpu else _GPU_SIZES, min(per_draft, 0.9))
-            costs = self._costs.setdefault((target.name, is_cpu, width), costs)
+            costs = PassCosts(sizes, min(per_draft, 0.9))
+            costs = self._costs.setdefault((target.name, sizes, width), costs)
             self._budgets[key] = Budget(costs, pools_rows, rows)
         return self._budgets[key]
 
     @contextmanager
     def guesser(
-        self, head: Head, path: Path, capture: Capture | None, batch: int
-    ) -> Iterator[Guesser]:
-        """Lend the last call's guesser, and with it its graphs. A failed call returns none."""
+        self, head: Head, path: Path, capture: Capture | None, batch: int, turn: Turn
+    ) -> Iterator[tuple[Guesser, bool]]:
+        """Lend a guesser, and say if it holds the earlier turn. A failed call returns none."""
         key = head.draft_weights(), path, batch
-        guesser, self._idle = self._idle.pop(key, None), {}
+        guesser, is_continued = self._spare.take(key, turn)
         guesser = guesser or Guesser(FusedStep(*key), capture or capture_for(head.output.device))
-        yield guesser
-        if guesser.guesses_at_once:
-            self._idle = {key: guesser}
+        yield guesser, is_continued
+        self._spare.put(key, guesser, turn, guesser.guesses_at_once)

@@ -12,7 +12,6 @@ from mtp.draft.budget import Budget
 from mtp.draft.drafter import drafting_mode
 from mtp.draft.guesser import Guesser
 from mtp.draft.levels import Picking
-from mtp.draft.lookup import Lookup
 from mtp.draft.tree import GUESSES, Node, Shape, TreeBuilder
 from mtp.engine.experience import Experience
 from mtp.engine.forecast import Forecaster
@@ -35,6 +34,7 @@ class Rounds:
     def __init__(
         self,
         request: Request,
+        rows: list[Row],
         target: Target,
         guesser: Guesser | None,
         experience: Experience,
@@ -43,14 +43,8 @@ class Rounds:
         self._request, self._target, self._guesser = request, target, guesser
         self._experience, self._is_accelerated = experience, is_accelerated
         self._sequences = sequences = request.sequences
-        self._stats, prompt = request.stats, request.prompt
+        self._stats, self._rows = request.stats, rows
         self._calibration = experience.sampled if sequences.samples else experience.greedy
-        self._rows = [
-            Row(
-                ids[padding - prompt.mask.shape[1] :], Lookup() if request.drafting.lookup else None
-            )
-            for ids, padding in zip(sequences.ids.tolist(), prompt.padding, strict=True)
-        ]
         # The logits of a row that has ended can be skipped only if nobody can see them.
         self._drops_rows = (
             all(type(p).__module__ == LogitsProcessor.__module__ for p in sequences.processors)
@@ -65,11 +59,11 @@ class Rounds:
         with timing(self._stats, "prompt"):
             self._read_prompt()
         yield self._accept()
-        while not all(sequences.has_ended):
+        while sequences.is_open:
             yield self._round()
         if self._request.fills_cache and prompt.cache is not None:
             for row in self._rows:
-                row.discard_from(0)
+                row.finish()
             self._keep_paths()
             count = prompt.inputs.shape[1] + sequences.ids.shape[1] - start - 1
             self._target.append_to(prompt.cache, count)
@@ -98,7 +92,7 @@ class Rounds:
         readings, drafting = self._target.read_prompt(), self._request.drafting
         for row, reading in zip(self._rows, readings, strict=True):
             row.add_prompt(reading)
-        self._stats.passes += len(self._rows)
+        self._stats.passes += self._sequences.has_ended.count(False)
         self._forecaster = Forecaster(self._sequences, self._rows, readings[0].logits.shape[1])
         self._device, picking = readings[0].logits.device, Picking(GUESSES)
         if drafting.head is not None:
@@ -161,9 +155,7 @@ class Rounds:
     def _accept(self) -> list[list[int]]:
         """Choose tokens for as long as every row has logits for them."""
         sequences, rows, gained = self._sequences, self._rows, []
-        while not all(sequences.has_ended) and all(
-            row.pending for row in rows if self._is_needed(row)
-        ):
+        while sequences.is_open and all(row.pending for row in rows if self._is_needed(row)):
             had_ended = sequences.has_ended
             # A dropped row is given another's logits, as its token is padding anyway.
             spare = next(row.pending for row in rows if row.pending)
@@ -175,7 +167,7 @@ class Rounds:
             self._forecaster.observe(tokens)
             for number, (row, token) in enumerate(zip(rows, tokens, strict=True)):
                 if not had_ended[number]:
-                    self._learn(row.pending[0].node, token)
+                    self._learn(number, row.pending[0].node, token)
                 if sequences.has_ended[number]:
                     row.filler = sequences.pad
                 if row.pending:
@@ -183,9 +175,13 @@ class Rounds:
             gained.append(tokens)
         return gained
 
-    def _learn(self, node: Node, token: int) -> None:
+    def _learn(self, number: int, node: Node, token: int) -> None:
         self._stats.new_tokens += 1
         self._calibration.learn(node.candidates, token)
+        is_root = self._rows[number].tree[:1] == [node]
+        guesses = self._guesser and is_root and self._guesser.known.get((number, ()))
+        if guesses and not self._sequences.samples:
+            self._experience.scorecard.record(guesses[0][0] == token)
         if node.children:
             judged = node.children.get(token) or next(iter(node.children.values()))
             count_draft(self._stats, len(node.branch), judged.source, token in node.children)

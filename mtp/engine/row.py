@@ -23,9 +23,8 @@ class Row:
     """Each pending entry holds only if those before it assumed the right tokens."""
 
     def __init__(self, tokens: list[int], lookup: Lookup | None) -> None:
-        self._tokens, self.lookup = tokens, lookup
-        if lookup is not None:
-            lookup.extend(tokens)
+        self.tokens, self.lookup = tokens, lookup
+        self.indexed = 0  # how many of the prompt's tokens `lookup` came with
         self.pending: list[Pending] = []
         # The base's final states. The last gave the newest logits, and so on backwards.
         self.states: list[Tensor] = []
@@ -45,11 +44,14 @@ class Row:
         return not self.pending or self.pending[-1].token is not None
 
     def last_tokens(self, count: int) -> list[int]:
-        return (self._tokens[-count:] + self.ahead)[-count:]
+        return (self.tokens[-count:] + self.ahead)[-count:]
 
     def add_prompt(self, reading: Reading) -> None:
+        if self.lookup is not None:
+            self.lookup.extend(self.tokens[self.indexed :])
+        self.states += reading.states.unbind()
         # The head pairs a state with the next token, which a prompt of embeddings lacks.
-        self.states = list(reading.states[-len(self._tokens) - 1 :].unbind())
+        del self.states[: -len(self.tokens) - 1]
         self.pending, self.reading = [Pending(reading.logits[0], Node(0, (), 1.0))], reading
 
     def add_pass(self, tree: list[Node], reading: Reading) -> None:
@@ -78,7 +80,7 @@ class Row:
         """Add the token that was chosen from the first pending entry to the text."""
         self.assume(0, token)
         del self.pending[0]
-        self._tokens.append(token)
+        self.tokens.append(token)
         if self.lookup is not None:
             self.lookup.extend([token])
 
@@ -96,6 +98,11 @@ class Row:
                 entry.logits = entry.logits.clone()
         self.tree, self._path, self._stale = [], [], 0
         return path, stale
+
+    def finish(self) -> None:
+        """Drop what the row has computed beyond its text, and the last pass's logits."""
+        self.discard_from(0)
+        del self.reading
 
     def _follow(self, node: Node) -> None:
         self.pending.append(Pending(self.reading.logits[node.index], node))

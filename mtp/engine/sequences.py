@@ -46,6 +46,7 @@ class Sequences:
         self.samples, self.noise = bool(config.do_sample), Noise(ids.device)
         self.has_ended = [False] * len(ids)
         self._max_length: int = criteria.max_length or sys.maxsize
+        self.pause_at = sys.maxsize  # a length at which drafting must hand over to plain decoding
         ends = [rule.eos_token_id for rule in criteria if hasattr(rule, "eos_token_id")]
         self.end_tokens = {t for end in ends for t in torch.as_tensor(end).flatten().tolist()}
         # Without an end token, a row that has ended keeps writing until all have.
@@ -65,7 +66,15 @@ class Sequences:
     @property
     def room(self) -> int:
         """How many more tokens each row may gain."""
-        return self._max_length - self.ids.shape[1]
+        return min(self._max_length, self.pause_at) - self.ids.shape[1]
+
+    @property
+    def is_open(self) -> bool:
+        return not all(self.has_ended) and self.ids.shape[1] < self.pause_at
+
+    @property
+    def may_pause(self) -> bool:
+        return self.pause_at < self._max_length
 
     def choose(self, logits: list[Tensor]) -> list[int]:
         """Take each row's next logits [vocabulary], and return the tokens chosen from them."""

@@ -25,6 +25,7 @@ class Stats:
     )
     target: str = ""  # "fused" or "general"
     target_reason: str = ""  # why the fused target didn't apply
+    plain_reason: str = ""  # why some or all of the call was decoded plainly
 
     @property
     def tokens_per_pass(self) -> float:

@@ -1,35 +1,26 @@
 """`mtp.generate` and `mtp.decoder`. transformers prepares the request, and our loop serves it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from transformers import (
-    Cache,
-    GenerationConfig,
-    LogitsProcessorList,
-    PreTrainedModel,
-    StoppingCriteriaList,
-    StopStringCriteria,
-)
-from transformers.generation.utils import GenerateDecoderOnlyOutput
+from transformers import Cache, PreTrainedModel
 
-from mtp.engine.engine import Engine, engine_for
-from mtp.engine.request import Drafting, Request
-from mtp.engine.sequences import Sequences
+from mtp.engine.engine import Engine
+from mtp.engine.request import Drafting
 from mtp.engine.stats import Stats, timing
-from mtp.generation.prepared import CACHE_NAMES, read_prompt
-from mtp.generation.support import check_arguments, check_base, check_request
+from mtp.generation.call import Call
+from mtp.generation.inputs import cache_in
+from mtp.generation.obstacles import obstacle_before_loop
+from mtp.generation.stock import count_plainly
 from mtp.generation.withheld import withheld_arguments
 from mtp.head.module import Head
-
-MAX_TREE_SIZE = 255
+from mtp.limits import MAX_DRAFT_TOKENS, MAX_TREE_SIZE
 
 Count = int | Literal["auto"]
-Result = Tensor | GenerateDecoderOnlyOutput
 
 
 @dataclass(frozen=True)
@@ -40,6 +31,8 @@ class Output:
     scores: tuple[Tensor, ...] | None = None
     logits: tuple[Tensor, ...] | None = None
     cache: Cache | None = None
+    attentions: tuple[tuple[Tensor, ...], ...] | None = None
+    hidden_states: tuple[tuple[Tensor, ...], ...] | None = None
 
 
 def generate(
@@ -59,8 +52,8 @@ def generate(
     For one row, a `streamer` is given each pass's tokens together: the accepted drafts, and then
     the base's own next token.
     """
-    with _ending(generate_kwargs.get("streamer")):
-        drafting = _drafting(head, num_draft_tokens, lookup, tree_size)
+    with ending_on_failure(generate_kwargs.get("streamer")):
+        drafting = checked_drafting(head, num_draft_tokens, lookup, tree_size)
         return generate_on(None, base, drafting, input_ids, **generate_kwargs)
 
 
@@ -72,26 +65,46 @@ def generate_on(
     **generate_kwargs: Any,
 ) -> Output:
     """Do the work of `generate`, on the base's own engine or on the one given."""
-    stats = Stats()
-    with timing(stats, "other"):
-        _check_input(input_ids, generate_kwargs.get("inputs_embeds"))
-        # transformers acts on these before the loop, also when a generation config stores them.
-        early = ("stop_strings", "token_healing")
-        arguments = generate_kwargs | {n: _setting(n, base, generate_kwargs) for n in early}
-        check_arguments(arguments)
-        if arguments["stop_strings"] is not None:
-            # Given a custom loop, transformers would look for a tokenizer that it has discarded.
-            generate_kwargs["stop_strings"] = None
-
-        def loop(model: PreTrainedModel, input_ids: Tensor, **prepared: Any) -> Result:
-            return _decode(engine, model, input_ids, drafting, arguments, stats, **prepared)
-
-        generative: Any = base
-        result = generative.generate(input_ids, custom_generate=loop, **generate_kwargs)
+    _check_input(input_ids, generate_kwargs)
+    config = settings(base, generate_kwargs)
+    if (config.num_beams or 1) > 1:
+        raise ValueError(
+            "mtp.generate does not support beam search, which gains nothing from drafts; pass "
+            "num_beams=1, or call base.generate"
+        )
+    given = generate_kwargs | ({} if input_ids is None else {"input_ids": input_ids})
+    call = Call(drafting, given | {"stop_strings": config.stop_strings}, True, engine)
+    generative: Any = base
+    result = run(call, generative.generate, config, (), given)
     if torch.is_tensor(result):
-        return Output(result, stats)
-    cache = next((result[name] for name in CACHE_NAMES if name in result), None)
-    return Output(result.sequences, stats, result.scores, result.logits, cache)
+        return Output(result, call.stats)
+    fields = {
+        name: result.get(name) for name in ("scores", "logits", "attentions", "hidden_states")
+    }
+    return Output(result.sequences, call.stats, cache=cache_in(result), **fields)
+
+
+class Decoder:
+    """A loop for `base.generate(..., custom_generate=...)`. Threads may share it."""
+
+    def __init__(self, drafting: Drafting) -> None:
+        self._drafting = drafting
+        self.stats: Stats | None = None  # of the call that ended last
+
+    # Naming these two makes transformers hand them over. It would fail on `stop_strings` itself.
+    def __call__(
+        self,
+        model: PreTrainedModel,
+        input_ids: Tensor,
+        stop_strings: Any = None,
+        inputs_tensor: Any = None,
+        **prepared: Any,
+    ) -> Any:
+        call = Call(self._drafting, withheld_arguments() | {"stop_strings": stop_strings})
+        with ending_on_failure(call.arguments["streamer"]), timing(call.stats, "other"):
+            result = call.loop(model, input_ids, inputs_tensor, **prepared)
+        self.stats = call.stats
+        return result
 
 
 def decoder(
@@ -100,30 +113,49 @@ def decoder(
     lookup: bool = True,
     *,
     tree_size: Count = "auto",
-) -> Callable[..., Any]:
-    """Return a loop for `base.generate(..., custom_generate=...)`. Threads may share it.
+) -> Decoder:
+    """Return a loop for `base.generate(..., custom_generate=...)`, with the last call's `stats`.
 
     The call returns what it would without the loop. The arguments are those of `mtp.generate`.
     """
-    drafting = _drafting(head, num_draft_tokens, lookup, tree_size)
-
-    # Naming `stop_strings` makes transformers hand them over, where it would fail on them.
-    def loop(
-        model: PreTrainedModel, input_ids: Tensor, stop_strings: Any = None, **prepared: Any
-    ) -> Result:
-        arguments = withheld_arguments() | {"stop_strings": stop_strings}
-        with _ending(arguments["streamer"]):
-            check_arguments(arguments)
-            return _decode(None, model, input_ids, drafting, arguments, Stats(), **prepared)
-
-    return loop
+    return Decoder(checked_drafting(head, num_draft_tokens, lookup, tree_size))
 
 
-def _drafting(head: Head | None, chain: Count, lookup: bool, tree: Count) -> Drafting:
-    if not (chain == "auto" or (type(chain) is int and chain >= 0)):
-        raise ValueError(f"num_draft_tokens must be 'auto', or 0 or more, got {chain!r}")
-    if not (tree == "auto" or (type(tree) is int and 0 <= tree <= MAX_TREE_SIZE)):
-        raise ValueError(f"tree_size must be 'auto', or from 0 to {MAX_TREE_SIZE}, got {tree!r}")
+def settings(base: Any, arguments: Mapping[str, Any]) -> Any:
+    """Return the call's `GenerationConfig`, with what the model's own adds to it."""
+    rest = {name: value for name, value in arguments.items() if name != "generation_config"}
+    return base._prepare_generation_config(arguments.get("generation_config"), **rest)[0]
+
+
+def run(
+    call: Call,
+    generate: Callable[..., Any],
+    config: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """Call a base's `generate` with those arguments, and with our loop if it can take one."""
+    with timing(call.stats, "other"):
+        reason = obstacle_before_loop(config, kwargs)
+        if reason is None:
+            # Given a custom loop, transformers would look for a tokenizer that it has discarded.
+            quiet = {} if config.stop_strings is None else {"stop_strings": None}
+            result = generate(*args, **kwargs | quiet | {"custom_generate": call.loop})
+        else:
+            result = generate(*args, **kwargs)
+    if not call.stats.target:
+        call.note_plain(reason or "the base's `generate` takes no custom loop")
+        ids, prompt = getattr(result, "sequences", result), call.arguments.get("input_ids")
+        if torch.is_tensor(ids) and ids.ndim == 2:
+            count_plainly(call.stats, ids[:, 0 if prompt is None else prompt.shape[1] :], config)
+    return result
+
+
+def checked_drafting(head: Head | None, chain: Count, lookup: bool, tree: Count) -> Drafting:
+    counts = ("num_draft_tokens", chain, MAX_DRAFT_TOKENS), ("tree_size", tree, MAX_TREE_SIZE)
+    for name, count, most in counts:
+        if not (count == "auto" or (type(count) is int and 0 <= count <= most)):
+            raise ValueError(f"{name} must be 'auto', or from 0 to {most}, got {count!r}")
     if "auto" not in (chain, tree):
         raise ValueError(
             "num_draft_tokens asks for a chain and tree_size for a tree; give only one"
@@ -134,75 +166,25 @@ def _drafting(head: Head | None, chain: Count, lookup: bool, tree: Count) -> Dra
     return Drafting(head, size, branches=chain == "auto", lookup=lookup and size != 0)
 
 
-def _check_input(input_ids: Tensor | None, embeds: Tensor | None) -> None:
+@contextmanager
+def ending_on_failure(streamer: Any) -> Iterator[None]:
+    """End the stream after a failure too, so that its reader doesn't wait for ever."""
+    try:
+        yield
+    except BaseException:
+        if streamer is not None:
+            streamer.end()
+        raise
+
+
+def _check_input(input_ids: Tensor | None, others: Mapping[str, Any]) -> None:
+    embeds = others.get("inputs_embeds")
     given, ndim = (embeds, 3) if input_ids is None else (input_ids, 2)
+    if given is None and any(map(torch.is_tensor, others.values())):
+        return  # A base that captions an image starts its own text.
     if not torch.is_tensor(given) or given.ndim != ndim or given.numel() == 0:
         raise ValueError(
             "input_ids must be a tensor [batch, seq] with at least one token, such as "
             "tokenizer(text, return_tensors='pt').input_ids; or else pass inputs_embeds "
             "[batch, seq, hidden]"
         )
-
-
-def _setting(name: str, base: PreTrainedModel, arguments: dict[str, Any]) -> Any:
-    configs = (arguments.get("generation_config"), base.generation_config)
-    stored = (getattr(config, name, None) for config in configs)
-    return arguments.get(name, next((value for value in stored if value is not None), None))
-
-
-@contextmanager
-def _ending(streamer: Any) -> Iterator[None]:
-    """End the stream after a failure too, so that its reader doesn't wait for ever."""
-    try:
-        yield
-    finally:
-        if streamer is not None:
-            streamer.end()
-
-
-def _decode(
-    engine: Engine | None,
-    base: PreTrainedModel,
-    input_ids: Tensor,
-    drafting: Drafting,
-    arguments: dict[str, Any],
-    stats: Stats,
-    logits_processor: LogitsProcessorList,
-    stopping_criteria: StoppingCriteriaList,
-    generation_config: GenerationConfig,
-    **prepared: Any,
-) -> Result:
-    """`arguments` are the caller's own, and `prepared` what transformers made for the base."""
-    check_base(base, drafting.head)
-    prompt = read_prompt(input_ids, generation_config, prepared)
-    criteria = _with_stop_strings(stopping_criteria, arguments)
-    pad = getattr(generation_config, "_pad_token_tensor", None)
-    text = Sequences(input_ids, logits_processor, criteria, generation_config, pad)
-    check_request(base, prompt, text.room, generation_config, prepared)
-    returns_dict = bool(generation_config.return_dict_in_generate)
-    fills_cache = returns_dict or getattr(prompt.cache, "_is_user_defined", False)
-    streamer = arguments.get("streamer")
-    request = Request(drafting, prompt, text, fills_cache, stats)
-    for gained in (engine or engine_for(base)).decode(base, request):
-        if streamer is not None:
-            tokens = torch.tensor(gained)
-            for piece in [tokens.T] if len(input_ids) == 1 else tokens:
-                streamer.put(piece)
-    ids = text.ids.to(input_ids.device)
-    if not returns_dict:
-        return ids
-    fields: dict[str, Any] = {"sequences": ids, "scores": text.scores, "logits": text.logits}
-    fields |= {name: prompt.cache for name in CACHE_NAMES if prepared.get(name) is not None}
-    return GenerateDecoderOnlyOutput(**fields)
-
-
-def _with_stop_strings(
-    criteria: StoppingCriteriaList, arguments: dict[str, Any]
-) -> StoppingCriteriaList:
-    strings, tokenizer = arguments["stop_strings"], arguments.get("tokenizer")
-    # As in transformers, the caller's own criterion of a kind replaces the configured one.
-    if strings is None or any(type(rule) is StopStringCriteria for rule in criteria):
-        return criteria
-    if tokenizer is None:
-        raise ValueError("`stop_strings` need the model's tokenizer; pass it as `tokenizer`")
-    return StoppingCriteriaList([*criteria, StopStringCriteria(tokenizer, strings)])

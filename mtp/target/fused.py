@@ -38,12 +38,20 @@ class FusedTarget:
     """A row's text fills its first slots. What the caller masked has none."""
 
     name: Literal["fused"] = "fused"
-    takes_trees = True
+    takes_trees, sizes = True, None
 
     @torch.inference_mode()
     def __init__(
-        self, weights: BaseWeights, path: Path, workspace: Workspace, prompt: PromptBatch, room: int
+        self,
+        weights: BaseWeights,
+        path: Path,
+        workspace: Workspace,
+        prompt: PromptBatch,
+        room: int,
+        is_continued: bool = False,
     ) -> None:
+        """If it `is_continued`, the workspace already holds what the prompt's cache does."""
+        self._is_continued = is_continued
         assert prompt.positions is not None
         self._weights, self._path, self._prompt = weights, path, prompt
         self._cache, self._graphs = workspace.cache, workspace.graphs
@@ -65,7 +73,8 @@ class FusedTarget:
     @torch.inference_mode()
     def read_prompt(self) -> list[Reading]:
         copies, weights = self._prompt.copies, self._weights
-        self._take_cached()
+        if not self._is_continued:
+            self._take_cached()
         texts = self._read_distinct_prompts()
         _, logits = self._project(torch.stack([x[-1:] for x in texts]))
         states = (rms_norm(x, weights.final_gain, weights.blocks[0].eps) for x in texts)
@@ -118,7 +127,7 @@ class FusedTarget:
         visible = self._prompt.mask[:, : self._prompt.cached]
         rows, columns = (index.to(self._device) for index in visible.nonzero(as_tuple=True))
         slots = (visible.cumsum(1) - 1).to(self._device)[rows, columns]
-        for index, *given in self._prompt.cached_layers():
+        for index, *given in self._prompt.cached_entries():
             for ours, theirs in zip(self._cache.layers[index], given, strict=True):
                 ours[rows, :, slots] = theirs.to(ours)[rows, :, columns]
 

@@ -7,6 +7,10 @@ from torch import Tensor
 from transformers import Cache
 
 
+class UndraftableError(ValueError):
+    """Drafts could change the text. The message is a clause that says why."""
+
+
 class Tree(NamedTuple):
     """A row's last token, and then its drafts. A chain is a tree without branches."""
 
@@ -48,6 +52,10 @@ class Target(Protocol):
     @property
     def skips_padding(self) -> bool:
         """Whether a pass costs by its tokens, and not by its widest row."""
+
+    @property
+    def sizes(self) -> Sequence[int] | None:
+        """The only numbers of drafts that are worth choosing among, if the target has such."""
 
     def max_depths(self) -> list[int]:
         """Return how deep each row's tree may be. -1 means that its context is full."""

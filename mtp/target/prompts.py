@@ -1,12 +1,20 @@
 """The prompts of one call."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache
+from transformers.cache_utils import CacheLayerMixin
+
+
+class Compilation(NamedTuple):
+    """How plain decoding would run its passes, if it has a static cache and compiles them."""
+
+    call: Callable[..., Any]
+    length: int  # of that cache
 
 
 @dataclass(frozen=True)
@@ -17,6 +25,9 @@ class PromptBatch:
     cache: Cache | None = None
     copies: int = 1  # Each row comes this many times over.
     chunk: int | None = None
+    # [planes, batch, 1]: what a multimodal base adds to `positions` for each of its own planes.
+    planes: Tensor | None = None
+    compilation: Compilation | None = None
 
     @property
     def cached(self) -> int:
@@ -27,13 +38,20 @@ class PromptBatch:
         """The number of masked positions that each row starts with."""
         return self.mask.byte().argmax(1).tolist()
 
-    def cached_layers(self) -> Iterator[tuple[int, Tensor, Tensor]]:
+    @property
+    def cache_layers(self) -> list[Any]:
+        """Those of a cache with tokens in it."""
+        return getattr(self.cache, "layers", []) if self.cached else []
+
+    def cached_entries(self) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Yield the number, keys and values of each layer that has any."""
-        layers: list[Any] = getattr(self.cache, "layers", []) if self.cached else []
-        for index, layer in enumerate(layers):
-            # A sliding layer has dropped its oldest positions, which the window hides anyway.
-            if length := layer.get_seq_length():
-                yield index, fit(layer.keys, length), fit(layer.values, length)
+        for index, layer in enumerate(self.cache_layers):
+            if isinstance(layer, CacheLayerMixin) and (length := int(layer.get_seq_length())):
+                # A static layer has room to spare. A sliding one has dropped its oldest positions,
+                # which the window hides anyway.
+                pair: Any = layer.keys, layer.values
+                keys, values = (fit(entries[:, :, :length], length) for entries in pair)
+                yield index, keys, values
 
 
 def fit(entries: Tensor, length: int) -> Tensor:

@@ -1,120 +1,87 @@
-"""Passes of the base model that return its final hidden states and can be rolled back."""
+"""Passes of the base's own `forward` that return its final hidden states and can be rolled back."""
 
 import inspect
-import sys
 import threading
-from typing import Any, cast
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from transformers import Cache, DynamicCache, PreTrainedModel
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicLayer
 
-from mtp.target.cpu_view import cpu_view
+from mtp.target.interface import UndraftableError
+from mtp.target.layers import (
+    UNLIMITED,
+    FixedLayer,
+    InPlaceLayer,
+    own_layer,
+    stock_layers,
+    window_of,
+)
+from mtp.target.recurrent import set_length
+from mtp.target.view import fast_view
 
-UNLIMITED = sys.maxsize
-
-
-class InPlaceLayer(DynamicLayer):
-    """A cache layer that appends in place, where `DynamicLayer` copies itself at every pass.
-
-    `keys` and `values` stay views of the filled part, so the inherited `crop` works unchanged.
-    A layer with a `window` keeps every position too, so that it rolls back, but shows only those
-    that the window reaches.
-    """
-
-    def __init__(self, capacity: int, window: int) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.capacity, self._window, self.is_sliding = capacity, window, window < UNLIMITED
-        self._stores: tuple[Tensor, Tensor] | None = None
-
-    def update(
-        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, Tensor]:
-        start = self.get_seq_length()
-        end = start + key_states.shape[2]
-        if not self.is_initialized:
-            self.lazy_initialization(key_states, value_states)
-        if self._stores is None or end > self._stores[0].shape[2]:
-            self.capacity = max(self.capacity, end + end // 4)
-            self._stores = (
-                self._allocate(key_states, self.keys, start),
-                self._allocate(value_states, self.values, start),
-            )
-        keys, values = self._stores
-        keys[:, :, start:end] = key_states
-        values[:, :, start:end] = value_states
-        self.keys, self.values = keys[:, :, :end], values[:, :, :end]
-        if start < self._window:
-            return self.keys, self.values
-        first = start - self._window + 1
-        return keys[:, :, first:end], values[:, :, first:end]
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        length = self.get_seq_length()
-        first = max(length - self._window + 1, 0)
-        return length - first + query_length, first
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        super().batch_repeat_interleave(repeats)
-        self._stores = None
-
-    def hold(self, keys: Tensor, values: Tensor) -> None:
-        """Replace the contents."""
-        self.lazy_initialization(keys, values)
-        self.keys, self.values, self._stores = keys, values, None
-
-    def release(self) -> tuple[Tensor, Tensor]:
-        """Hand over the keys and values, so that their memory is freed when they are."""
-        keys, values = cast(Tensor, self.keys), cast(Tensor, self.values)
-        self.hold(keys.new_empty(0), values.new_empty(0))
-        return keys, values
-
-    def _allocate(self, like: Tensor, filled: Tensor | None, length: int) -> Tensor:
-        store = like.new_empty(*like.shape[:2], self.capacity, like.shape[3])
-        if filled is not None and length:
-            store[:, :, :length] = filled
-        return store
-
-
-def can_roll_back(cache: Cache) -> bool:
-    kinds = {type(layer) for layer in getattr(cache, "layers", [None])}
-    return type(cache) is DynamicCache and kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
+# It differs between transformers releases, and between families.
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 def attention_windows(base: PreTrainedModel) -> list[int]:
-    """Return how far back each layer looks, or refuse a base that can't be rolled back."""
-    stock = DynamicCache(config=base.config)
-    if getattr(base, "_is_stateful", False) or not can_roll_back(stock):
-        raise ValueError(
-            f"{type(base).__name__} keeps a state that can't be rolled back when a draft is "
-            "rejected; use a base with full or sliding-window attention only"
-        )
-    return [getattr(layer, "sliding_window", UNLIMITED) for layer in stock.layers]
+    """Return how far back each layer that holds keys and values looks."""
+    return [window_of(layer) for layer in stock_layers(base) if isinstance(layer, DynamicLayer)]
 
 
 def context_length(base: PreTrainedModel) -> int:
-    return int(getattr(base.config.get_text_config(), "max_position_embeddings", UNLIMITED))
+    length = getattr(base.config.get_text_config(), "max_position_embeddings", None)
+    return length if isinstance(length, int) and length > 0 else UNLIMITED
+
+
+def cache_name(base: PreTrainedModel) -> str:
+    parameters = inspect.signature(type(base).forward).parameters
+    return next((name for name in CACHE_NAMES if name in parameters), "past_key_values")
+
+
+def input_device(base: PreTrainedModel) -> torch.device:
+    """Offloaded weights are on the meta device, and accelerate moves the inputs itself."""
+    return torch.device("cpu") if base.device.type == "meta" else base.device
+
+
+@contextmanager
+def final_states(model: PreTrainedModel, keep: int) -> Iterator[list[Tensor]]:
+    """Collect the states of this thread's passes, which compute only their last `keep` logits."""
+    seen: list[Tensor] = []
+    caller = threading.get_ident()
+
+    def record(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        if threading.get_ident() != caller:
+            return None
+        seen.append(inputs[0])
+        return (inputs[0][:, -keep:], *inputs[1:])
+
+    # `output_hidden_states` would keep every layer's states and leave hooks on the base.
+    with model.get_output_embeddings().register_forward_pre_hook(record):
+        yield seen
 
 
 class BaseRunner:
-    """One run of a base model over a growing text."""
+    """One run of a base over a growing text, in eager mode."""
 
     def __init__(self, base: PreTrainedModel, capacity: int) -> None:
         """`capacity` is the number of positions to reserve; the cache grows past it if needed."""
-        self._model = cpu_view(base)
-        # Offloaded weights are on the meta device, and accelerate moves the inputs itself.
-        self._device = torch.device("cpu") if base.device.type == "meta" else base.device
-        self.windows = attention_windows(base)
+        self._model, self._device = fast_view(base), input_device(base)
+        self._stock, self._cache_name = stock_layers(base), cache_name(base)
         self.capacity, self.cache = capacity, self.new_cache(capacity)
-        self.context_length = context_length(base)
-        parameters = inspect.signature(base.forward).parameters
-        self._cache_name = "cache" if "cache" in parameters else "past_key_values"
+
+    @property
+    def attention_layers(self) -> list[Any]:
+        kinds = InPlaceLayer, FixedLayer
+        return [one for one in self.cache.layers if isinstance(one, kinds) and one.is_initialized]
 
     def new_cache(self, capacity: int) -> Any:
         cache = DynamicCache()
-        cache.layers = [InPlaceLayer(capacity, window) for window in self.windows]
+        cache.layers = [own_layer(layer, capacity) for layer in self._stock]
         return cache
 
     @torch.no_grad()
@@ -123,29 +90,59 @@ class BaseRunner:
 
         Returns the logits of the last `keep` positions and the hidden states of all of them.
         """
-        inputs["input_ids" if token_ids.ndim == 2 else "inputs_embeds"] = token_ids
-        arguments = tree_map_only(Tensor, lambda tensor: tensor.to(self._device), inputs)
-        arguments[self._cache_name] = self.cache
-        seen: list[Tensor] = []
-        caller = threading.get_ident()
-
-        def record(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
-            if threading.get_ident() != caller:
-                return None
-            seen.append(inputs[0])
-            return (inputs[0][:, -keep:], *inputs[1:])
-
-        # `output_hidden_states` would keep every layer's states and leave hooks on the base.
-        with self._model.get_output_embeddings().register_forward_pre_hook(record):
-            output = self._model(**arguments, use_cache=True, return_dict=True)
+        with final_states(self._model, keep) as seen:
+            output = self._model(**self._arguments(token_ids, inputs))
         if not seen:
-            raise ValueError(
-                f"{type(self._model).__name__} does not call its output embeddings as a module, "
-                "so its final hidden states can't be read; use the model without compiling it"
-            )
+            raise UndraftableError("the base doesn't call its output layer as a module")
         return output.logits, seen[0]
 
-    def drop(self, count: int) -> None:
-        """Forget the last `count` positions."""
-        if count:
-            self.cache.crop(-count)
+    def cut(self, length: int) -> None:
+        """Forget all but the first `length` positions."""
+        for layer in self.attention_layers:
+            layer.keys, layer.values = layer.keys[:, :, :length], layer.values[:, :, :length]
+        for layer in self.cache.layers:
+            set_length(layer, length)
+
+    def _arguments(self, token_ids: Tensor, inputs: dict[str, Any]) -> dict[str, Any]:
+        inputs["input_ids" if token_ids.ndim == 2 else "inputs_embeds"] = token_ids
+        moved: dict[str, Any] = tree_map_only(Tensor, lambda t: t.to(self._device), inputs)
+        return moved | {self._cache_name: self.cache, "use_cache": True, "return_dict": True}
+
+
+class CompiledRunner(BaseRunner):
+    """Reads the prompt eagerly, and then runs passes of fixed shapes through a compiled call."""
+
+    def __init__(self, base: PreTrainedModel, call: Callable[..., Any]) -> None:
+        super().__init__(base, 0)
+        self._call = call
+        self._start: Tensor | None = None
+
+    def fix(self, capacity: int) -> None:
+        """Move the cache to buffers that stay where they are."""
+        self._start = torch.zeros((), dtype=torch.long, device=self._device)
+        torch._dynamo.mark_static_address(self._start)
+        attention, start = self.attention_layers, self._start
+        self.cache = Cache(
+            [
+                FixedLayer(capacity, start, *layer.release()) if layer in attention else layer
+                for layer in self.cache.layers
+            ]
+        )
+
+    @torch.no_grad()
+    def forward(self, token_ids: Tensor, keep: int, **inputs: Any) -> tuple[Tensor, Tensor]:
+        if self._start is None:
+            return super().forward(token_ids, keep, **inputs)
+        # A hook of ours would break the graph. transformers' own are made to be traced.
+        output = self._call(**self._arguments(token_ids, inputs), output_hidden_states=True)
+        return output.logits, output.hidden_states[-1]
+
+    def cut(self, length: int) -> None:
+        assert self._start is not None
+        self._start.fill_(length)
+
+    def erase(self, start: int, count: int) -> None:
+        """Attention multiplies unused slots by zero, so they must not keep a draft's overflow."""
+        for layer in self.attention_layers:
+            for entries in layer.release():
+                entries[:, :, start : start + count] = 0

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedModel
@@ -11,15 +11,17 @@ from transformers import PreTrainedModel
 from mtp.block.cache import KeyValueCache
 from mtp.block.graphs import Capture, Graphs, capture_for
 from mtp.block.rope import Rope
-from mtp.target.checks import NoReferenceError, disagreement
+from mtp.target.abilities import Verdicts
+from mtp.target.checks import NoReferenceError, Trial
 from mtp.target.fused import FusedTarget, Workspace
-from mtp.target.general import GeneralTarget, may_take_trees
+from mtp.target.general import GeneralTarget
 from mtp.target.interface import Target
+from mtp.target.layers import UNLIMITED
 from mtp.target.prompts import PromptBatch
-from mtp.target.runner import UNLIMITED, attention_windows
+from mtp.target.spare import Spare, Turn
 from mtp.target.stock import NotFusableError
 from mtp.target.weights import BaseWeights, read_weights
-from mtp_kernels.backend import Path, obstacle
+from mtp_kernels.backend import Path, obstacle, triton_failure
 
 
 class _Fusion(NamedTuple):
@@ -35,8 +37,7 @@ class Targets:
         """By default, the kernels and the graphs are those of the base's device."""
         self._path, self._capture = path, capture
         self._failures: dict[Hashable, str | None] = {}
-        self._tree_masks: dict[Hashable, bool] = {}
-        self._idle: dict[Hashable, Workspace] = {}  # at most one
+        self._verdicts, self._spare = Verdicts(), Spare[Workspace]()
 
     @property
     def has_failed(self) -> bool:
@@ -53,28 +54,29 @@ class Targets:
 
     @contextmanager
     def open(
-        self, base: PreTrainedModel, prompt: PromptBatch, room: int, wants_trees: bool
+        self, base: PreTrainedModel, prompt: PromptBatch, room: int, turn: Turn | None = None
     ) -> Iterator[tuple[Target, str]]:
-        """Yield a target for up to `room` new tokens, and if it is the general one, the reason."""
+        """Yield a target for up to `room` new tokens, and if it is the general one, the reason.
+
+        Raises `UndraftableError` if neither would give plain decoding's logits.
+        """
+        turn = turn or Turn()
         try:
             fusion, reason = self._fusion(base), ""
             _check_prompt(fusion.weights, prompt)
         except NotFusableError as error:
             reason = str(error)
         if reason:
-            self._idle = {}
-            # A window may be the cache's alone, and then even a chain needs our mask.
-            wants_mask = wants_trees or min(attention_windows(base)) < UNLIMITED
-            yield GeneralTarget(base, prompt, room, wants_mask and self._takes_trees(base)), reason
+            self._spare.take(None, turn)
+            yield GeneralTarget(base, prompt, room, self._verdicts.abilities(base, prompt)), reason
             return
         assert prompt.positions is not None
         rope, batch = fusion.weights.rope(int(prompt.positions.max())), len(prompt.mask)
         key = (fusion.identity, batch, tuple(rope.frequencies.tolist()), rope.scale)
-        workspace, self._idle = self._idle.pop(key, None), {}
+        workspace, is_continued = self._spare.take(key, turn)
         workspace = workspace or self._workspace(fusion, rope, batch)
-        yield FusedTarget(fusion.weights, fusion.path, workspace, prompt, room), ""
-        if workspace.graphs is not None:  # Nothing else is worth the cache's memory.
-            self._idle = {key: workspace}
+        yield FusedTarget(fusion.weights, fusion.path, workspace, prompt, room, is_continued), ""
+        self._spare.put(key, workspace, turn, workspace.graphs is not None)
 
     @torch.inference_mode()
     def _fusion(self, base: PreTrainedModel) -> _Fusion:
@@ -89,6 +91,8 @@ class Targets:
         path = self._path or ("cpu" if device.type == "cpu" else "triton")
         if path != "torch" and (cause := obstacle(path, [weights.embeddings])):
             raise NotFusableError(f"it {cause}")
+        if path == "triton" and device.type == "cuda" and (cause := triton_failure(device)):
+            raise NotFusableError(f"Triton can't run: {cause}")
         kind, addresses = weights.describe()
         fusion = _Fusion(weights, path, (kind, addresses))
         if kind not in self._failures:
@@ -105,7 +109,7 @@ class Targets:
             workspace = self._workspace(fusion, fusion.weights.rope(0), 1)
             return FusedTarget(fusion.weights, fusion.path, workspace, prompt, 8)
 
-        if failure := disagreement(base, start):
+        if failure := Trial.at_once(base).disagreement(start, trees=True):
             warnings.warn(
                 f"The fused target is not used for this base, as {failure}. The base's own forward "
                 "gives the same text, more slowly.",
@@ -120,18 +124,6 @@ class Targets:
         capture = self._capture or capture_for(like.device)
         return Workspace(cache, capture and Graphs(capture, cache))
 
-    def _takes_trees(self, base: PreTrainedModel) -> bool:
-        if not may_take_trees(base):
-            return False
-        key = base.config._attn_implementation, base.dtype, tuple(map(type, base.modules()))
-        if key not in self._tree_masks:
-            try:
-                failure = disagreement(base, lambda prompt: GeneralTarget(base, prompt, 8, True))
-            except NoReferenceError:
-                return False
-            self._tree_masks[key] = failure is None
-        return self._tree_masks[key]
-
 
 def _check_prompt(weights: BaseWeights, prompt: PromptBatch) -> None:
     mask, positions = prompt.mask, prompt.positions
@@ -141,7 +133,7 @@ def _check_prompt(weights: BaseWeights, prompt: PromptBatch) -> None:
             f"{list(prompt.inputs.shape)}"
         )
     if prompt.cached:
-        layers: list[Any] = getattr(prompt.cache, "layers", [])
+        layers = prompt.cache_layers
         shapes = [layer.keys.shape[:2] if layer.get_seq_length() else None for layer in layers]
         if shapes != [(len(mask), weights.kv_heads)] * len(weights.blocks):
             raise ValueError("the cache is of another base or batch size; pass this one's, or none")

@@ -3,18 +3,19 @@
 import inspect
 import re
 import sys
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as torch_module
-from transformers import masking_utils
+from transformers import GenerationMixin, masking_utils
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from mtp.target.families import FAMILIES, KNOWN_OPTIONS, Family
 
 _ATTENTION = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3")
-_LIBRARIES = ("transformers.", "torch.", "kernels.")
+LIBRARIES = ("transformers.", "torch.", "kernels.")
+_READERS = ("transformers.utils.output_capturing", "mtp.target.runner")
 # What a family's classes call, and where each must come from if not from the family's module.
 _HELPERS = {
     **dict.fromkeys(
@@ -29,8 +30,9 @@ class NotFusableError(Exception):
     """Its message is a clause that says why the fused target doesn't apply."""
 
 
-def _home(function: Any) -> str:
+def home_of(function: Any) -> str:
     """Name the module that defines a function. Its `__module__` may have been copied."""
+    function = function.func if isinstance(function, partial) else function
     return str(getattr(function, "__globals__", {}).get("__name__", ""))
 
 
@@ -39,17 +41,18 @@ def _origin(function: Any) -> tuple[str, str]:
     """Name the module and the function that lie under the libraries' own decorators."""
     if isinstance(function, nn.Module):  # The `kernels` package turns functions into modules.
         function = type(function).forward
-    if _home(function).startswith(_LIBRARIES):
+    if home_of(function).startswith(LIBRARIES):
         inner = getattr(function, "__wrapped__", None)
         if inner := inner or inspect.getclosurevars(function).nonlocals.get("func"):
             return _origin(inner)
-    return _home(function), getattr(getattr(function, "__code__", None), "co_qualname", "")
+    return home_of(function), getattr(getattr(function, "__code__", None), "co_qualname", "")
 
 
-def _has_hooks(module: nn.Module) -> bool:
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    # transformers leaves these behind once it has been asked for hidden states. They only read.
-    return any(_home(hook) != "transformers.utils.output_capturing" for hook in hooks)
+def foreign_hooks(module: nn.Module) -> dict[int, Any]:
+    hooks = {**module._forward_pre_hooks, **module._forward_hooks}
+    # transformers leaves some behind once it has been asked for hidden states, and another thread
+    # may be reading the final states. Those only read.
+    return {key: hook for key, hook in hooks.items() if home_of(hook) not in _READERS}
 
 
 @cache
@@ -76,6 +79,9 @@ class StockCode:
             helper = getattr(sys.modules[self._home], name, None)
             if helper is not None and _origin(helper) != (home or self._home, name):
                 raise NotFusableError(f"transformers' {name} has been replaced")
+        prepare = getattr(base.prepare_inputs_for_generation, "__func__", None)
+        if prepare is None or _origin(prepare)[0] != GenerationMixin.__module__:
+            raise NotFusableError("the base prepares its inputs in its own way")
         self._check_config(base.config)
 
     def expect(self, module: Any, kind: str | type[nn.Module]) -> Any:
@@ -87,9 +93,9 @@ class StockCode:
         actual: Any = type(module)
         if _origin(actual.forward) != (home, f"{name}.forward"):
             raise self.refusal(module, f"is a {actual.__name__} that doesn't run {name}'s code")
-        if "forward" in vars(module) or not _origin(actual.__call__)[0].startswith(_LIBRARIES):
+        if "forward" in vars(module) or not _origin(actual.__call__)[0].startswith(LIBRARIES):
             raise self.refusal(module, "has had its forward replaced")
-        if _has_hooks(module):
+        if foreign_hooks(module):
             raise self.refusal(module, "has a hook")
         return module
 

@@ -11,7 +11,8 @@ from transformers import PreTrainedModel, activations
 
 from mtp.block.rope import Rope
 from mtp.block.weights import BlockWeights, Projection
-from mtp.target.runner import UNLIMITED, attention_windows, context_length
+from mtp.target.layers import UNLIMITED
+from mtp.target.runner import attention_windows, context_length
 from mtp.target.stock import NotFusableError, StockCode
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)

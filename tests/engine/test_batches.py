@@ -6,6 +6,7 @@ import torch
 import mtp
 from mtp.draft.tree import TreeBuilder
 from mtp.engine.engine import Engine
+from mtp.target.runner import BaseRunner
 from tests import bases, reference, tiny
 from tests.generation.test_against_plain import Meddler, padded
 
@@ -74,14 +75,17 @@ def test_no_row_goes_back_under_stock_processors(options):
     assert stats.tokens_per_pass > 1.3
 
 
-def test_padding_copies_and_ended_rows_are_not_computed():
-    base, head = tiny.guessable_model()
+def test_padding_copies_and_ended_rows_are_not_computed(monkeypatch):
+    base, head = tiny.guessable_model("olmo")
     options = {"do_sample": True, "top_k": 1, "num_return_sequences": 2, "max_new_tokens": 20}
     end = int(base.generate(**INPUTS, max_new_tokens=3)[1, -1])
     options |= {"eos_token_id": end, "pad_token_id": 0}
-    shapes = []
-    with base.model.norm.register_forward_hook(lambda _, __, out: shapes.append(out.shape[:2])):
-        out = mtp.generate(base, head, **INPUTS, num_draft_tokens=1, **options)
+    mtp.generate(base, head, **INPUTS, max_new_tokens=1)  # The first call tries the base.
+    shapes, forward = [], BaseRunner.forward
+    monkeypatch.setattr(
+        BaseRunner, "forward", lambda *a, **k: shapes.append(a[1].shape) or forward(*a, **k)
+    )
+    out = mtp.generate(base, head, **INPUTS, num_draft_tokens=1, **options)
     assert torch.equal(out.sequences, base.generate(**INPUTS, **options))
     assert shapes[:3] == [(1, 40), (3, 9), (8, 2)]
     has_ended = (out.sequences[:, 40:-1] == end).any(1)

@@ -22,6 +22,8 @@ FAMILIES = [
     ("qwen2", {}),
     ("qwen3", WINDOWS | {"use_sliding_window": True}),
     ("ernie4_5", {}),
+    ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+    ("qwen3_5_text", bases.QWEN_HYBRID),
 ]
 
 
@@ -69,6 +71,7 @@ def random_options(rng):
         {"no_repeat_ngram_size": 2},
         {"min_new_tokens": 6},
         {"use_cache": False},
+        {"cache_implementation": "static"},
         *[{"eos_token_id": rng.sample(range(3, tiny.VOCAB), 12)}] * 3,
         *[{"return_dict_in_generate": True, "output_scores": True, "output_logits": True}] * 2,
     ]
@@ -82,7 +85,16 @@ def cache_of(output):
     return output.get("cache") or output.get("past_key_values")
 
 
-@pytest.mark.parametrize("seed", range(84))
+def contents(layer, mask):
+    if not hasattr(layer, "keys"):
+        return layer.conv_states, layer.recurrent_states
+    length = int(layer.get_seq_length())
+    entries = torch.stack([layer.keys, layer.values])[..., :length, :]
+    return length, entries * mask[:, None, -entries.shape[-2] :, None]
+
+
+@pytest.mark.filterwarnings("ignore:.*can't roll a recurrent state back")
+@pytest.mark.parametrize("seed", range(90))
 def test_everything_is_as_in_plain_decoding(seed, monkeypatch):
     rng = random.Random(seed)
     base, head = model(
@@ -98,7 +110,7 @@ def test_everything_is_as_in_plain_decoding(seed, monkeypatch):
     size = {rng.choice(["num_draft_tokens", "tree_size"]): rng.choice(["auto", 1, 3, 7, 20])}
     drafting = mtp.decoder(head if rng.random() < 0.9 else None, lookup=rng.random() < 0.7, **size)
     if rng.random() < 0.3:
-        monkeypatch.setattr("mtp.generation.api.engine_for", lambda _: bases.graphed_engine())
+        monkeypatch.setattr("mtp.generation.call.engine_for", lambda _: bases.graphed_engine())
 
     def run(**more):
         processor, criterion = Meddler(), StopsEachRowLater()
@@ -126,10 +138,8 @@ def test_everything_is_as_in_plain_decoding(seed, monkeypatch):
         mask = torch.nn.functional.pad(inputs["attention_mask"], (0, new - 1), value=1)
         mask = mask.repeat_interleave(options.get("num_return_sequences", 1), 0)
         for ours, plain in zip(cache_of(output).layers, cache_of(expected).layers, strict=True):
-            assert (type(ours), ours.get_seq_length()) == (type(plain), plain.get_seq_length())
-            seen = mask[:, None, -plain.keys.shape[2] :, None]
-            assert_close(ours.keys * seen, plain.keys * seen, atol=1e-4, rtol=1e-4)
-            assert_close(ours.values * seen, plain.values * seen, atol=1e-4, rtol=1e-4)
+            assert type(ours) is type(plain)
+            assert_close(contents(ours, mask), contents(plain, mask), atol=1e-4, rtol=1e-4)
 
 
 def chi_square(base, sequences, prompt, temperature, top_k):

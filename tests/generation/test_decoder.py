@@ -1,11 +1,18 @@
 """`mtp.decoder` in the places where people call `generate`."""
 
 import copy
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from transformers import DynamicCache, GenerationConfig, StaticCache, TextIteratorStreamer, pipeline
+from transformers import (
+    DynamicCache,
+    GenerationConfig,
+    GenerationMixin,
+    TextIteratorStreamer,
+    pipeline,
+)
 
 import mtp
 from tests import tiny
@@ -38,8 +45,9 @@ def test_a_reader_in_another_thread_gets_the_whole_text(pair):
     assert texts[0] == texts[1] != ""
 
 
-def test_a_batch_streams_as_in_plain_decoding(pair):
-    plain, ours, inputs = Collector(), Collector(), padded([3, 7]) | {"max_new_tokens": 12}
+@pytest.mark.parametrize("lengths", [[7], [3, 7]], ids=["one", "two"])
+def test_a_streamer_gets_plain_decodings_calls(pair, lengths):
+    plain, ours, inputs = Collector(), Collector(), padded(lengths) | {"max_new_tokens": 12}
     pair[0].generate(**inputs, streamer=plain)
     pair[0].generate(**inputs, streamer=ours, custom_generate=mtp.decoder(pair[1], 3))
     assert ours == plain
@@ -82,9 +90,9 @@ def test_works_in_a_pipeline(pair):
     prompts = ["Hello there", "Hi"]
     options = {"max_new_tokens": 16, "do_sample": False, "batch_size": 2, "stop_sequence": "e"}
     expected = write(prompts, **options)
-    assert write(prompts, custom_generate=mtp.decoder(pair[1]), **options) == expected
-    with pytest.raises(ValueError, match="beam search"):  # So it was our loop that ran.
-        write(prompts, custom_generate=mtp.decoder(pair[1]), num_beams=2, **options)
+    drafting = mtp.decoder(pair[1], 3)
+    assert write(prompts, custom_generate=drafting, **options) == expected
+    assert drafting.stats.tokens_per_pass > 1
 
 
 @pytest.mark.parametrize("lengths", [[9], [4, 9]], ids=["one", "two"])
@@ -143,18 +151,27 @@ def test_an_interrupted_call_ends_the_stream_and_spoils_nothing(pair):
     assert after.stats == before.stats
 
 
-def test_refusals_reach_the_drop_in_and_end_its_stream(pair):
-    base, head = pair
-    for options, message in [
-        ({"assistant_model": base}, "assistant_model"),
-        ({"num_beams": 2}, "beam search"),
-        ({"stop_strings": "x"}, "pass it as `tokenizer`"),
-        ({"past_key_values": StaticCache(base.config, 32)}, "StaticCache"),
-    ]:
-        streamer = Collector()
-        options |= {"streamer": streamer, "custom_generate": mtp.decoder(head)}
-        with pytest.raises(ValueError, match=message):
-            base.generate(PROMPT, max_new_tokens=3, **options)
-        assert streamer[-1] == "end"
+def test_an_error_ends_the_stream(pair):
+    streamer, drafting = Collector(), mtp.decoder(pair[1])
+    with pytest.raises(ValueError, match="pass it as `tokenizer`"):
+        pair[0].generate(PROMPT, stop_strings="x", streamer=streamer, custom_generate=drafting)
+    assert streamer[-1] == "end"
     with pytest.raises(RuntimeError, match="custom_generate"):
-        mtp.decoder(head)(base, PROMPT)
+        drafting(pair[0], PROMPT)
+
+
+def test_works_under_a_tracing_library(pair, monkeypatch):
+    generate, plain, ours = GenerationMixin.generate, Collector(), Collector()
+    pair[0].generate(PROMPT, max_new_tokens=9, streamer=plain)
+    monkeypatch.setattr(GenerationMixin, "generate", lambda *a, **k: generate(*a, **k))
+    pair[0].generate(PROMPT, max_new_tokens=9, streamer=ours, custom_generate=mtp.decoder(pair[1]))
+    assert ours == plain
+
+
+def test_can_be_pickled(pair):
+    drafting = mtp.decoder(pair[1], 3, lookup=False)
+    expected = pair[0].generate(PROMPT, max_new_tokens=20, custom_generate=drafting)
+    twin = pickle.loads(pickle.dumps(drafting))
+    assert torch.equal(pair[0].generate(PROMPT, max_new_tokens=20, custom_generate=twin), expected)
+    assert twin.stats == drafting.stats
+    assert twin.stats.tokens_per_pass > 1.3

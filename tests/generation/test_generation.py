@@ -1,9 +1,10 @@
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
-from transformers import GenerationConfig
 
 import mtp
 from examples.own_loop import decode
@@ -257,14 +258,10 @@ def test_threads_share_a_head(pair):
     ("options", "message"),
     [
         ({"num_beams": 2}, "beam search"),
-        ({"prompt_lookup_num_tokens": 3}, "assisted generation"),
-        ({"return_dict_in_generate": True, "output_attentions": True}, "output_attentions"),
         ({"stop_strings": ["x"]}, "tokenizer"),
-        ({"token_healing": True}, "token_healing"),
-        ({"cache_implementation": "static"}, "cache_implementation"),
         ({"attention_mask": torch.ones(1, 3)}, "shape of input_ids"),
-        ({"generation_config": GenerationConfig(cache_implementation="static")}, "static"),
         ({"num_draft_tokens": -1}, "num_draft_tokens"),
+        ({"num_draft_tokens": 10**9}, "from 0 to 1024"),
         ({"max_new_tokenz": 3}, "max_new_tokenz"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -274,33 +271,6 @@ def test_refuses_what_it_cannot_honour(pair, options, message):
         mtp.generate(*pair, PROMPT, max_new_tokens=3, **options)
 
 
-def test_refuses_a_rope_that_would_change_during_the_text():
-    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
-    base, head = tiny.guessable_model(rope_parameters=rope, max_position_embeddings=20)
-    assert_same_as_plain(base, head, max_length=20)
-    with pytest.raises(ValueError, match="more than 20 tokens with dynamic RoPE"):
-        mtp.generate(base, head, PROMPT, max_length=21)
-
-
-def test_longrope_works_once_every_prompt_is_past_its_switch():
-    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 20}
-    rope |= {"factor": 4.0, "short_factor": [1.0] * 8, "long_factor": [9.0] * 8}
-    base, head = tiny.guessable_model(rope_parameters=rope, max_position_embeddings=80)
-    ids, mask = tiny.random_ids(2, 40), torch.ones(2, 40, dtype=torch.long)
-    mask[1, :19] = 0
-    options = {"attention_mask": mask, "max_new_tokens": 20, "pad_token_id": 0}
-    options |= {"return_dict_in_generate": True, "output_logits": True}
-    out, plain = mtp.generate(base, head, ids, 3, **options), base.generate(ids, **options)
-    assert torch.equal(out.sequences, plain.sequences)
-    torch.testing.assert_close(out.logits, plain.logits, atol=1e-4, rtol=1e-4)
-    assert sum(out.stats.accepted) > 0
-    with pytest.raises(ValueError, match="more than 20 tokens with longrope"):
-        mtp.generate(base, head, ids, prefill_chunk_size=8, **options)
-    mask[1, 19] = 0
-    with pytest.raises(ValueError, match="more than 20 tokens with longrope"):
-        mtp.generate(base, head, ids, **options)
-
-
 def test_embeddings_need_no_input_ids(pair):
     options = {"inputs_embeds": pair[0].get_input_embeddings()(PROMPT), "max_new_tokens": 12}
     assert torch.equal(mtp.generate(*pair, **options).sequences, pair[0].generate(**options))
@@ -308,17 +278,12 @@ def test_embeddings_need_no_input_ids(pair):
         mtp.generate(*pair)
 
 
-def test_stored_token_healing_is_refused(pair):
-    base, head = pair
-    base.generation_config.token_healing = True
-    options = {"tokenizer": tiny.byte_tokenizer(), "max_new_tokens": 3}
-    with pytest.raises(ValueError, match="does not support `token_healing`"):
-        mtp.generate(base, head, PROMPT, **options)
-    with pytest.raises(ValueError, match="tokenizer"):
-        base.generate(PROMPT, custom_generate=mtp.decoder(head), **options)
-
-
-def test_refuses_a_base_that_cannot_roll_back():
-    base, head = tiny.guessable_model("lfm2", layer_types=["conv", "full_attention"])
-    with pytest.raises(ValueError, match="can't be rolled back"):
-        mtp.generate(base, head, PROMPT, max_new_tokens=3)
+@pytest.mark.parametrize("is_poor", [False, True])
+def test_a_head_far_below_its_record_is_pointed_out_once(is_poor):
+    base, head = tiny.guessable_model()
+    head.config = replace(head.config, acceptance=[0.6])
+    head.set_draft_vocab([0] if is_poor else None)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(3):
+            mtp.generate(base, head, PROMPT, 1, False, max_new_tokens=110)
+    assert ["--init" in str(warning.message) for warning in caught] == [True] * is_poor

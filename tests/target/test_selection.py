@@ -198,6 +198,7 @@ def test_the_fused_target_follows(name, engine, monkeypatch):
     assert (stats.target, stats.target_reason) == ("fused", "")
 
 
+@pytest.mark.filterwarnings("ignore:.*no mask for the attention 'halved'")
 @pytest.mark.parametrize("name", GENERAL)
 def test_the_general_target_takes_over(name, monkeypatch):
     change, reason = GENERAL[name]

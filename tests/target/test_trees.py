@@ -38,7 +38,7 @@ def follow_random_trees(base, targets, name, seed, rounds=4, most=9):
         assert_close(reading.logits[index], base.lm_head(states[-1]), atol=2e-4, rtol=2e-4)
 
     prompt = bases.prompt_batch(*(tensor.to(device) for tensor in inputs.values()))
-    with targets.open(base, prompt, 64, True) as (target, reason):
+    with targets.open(base, prompt, 64) as (target, reason):
         assert (target.name, target.takes_trees) == (name, True), reason
         for reading, text in zip(target.read_prompt(), texts, strict=True):
             assert len(reading.states) == len(text)
@@ -109,7 +109,7 @@ def test_a_base_that_ignores_a_tree_mask_verifies_chains():
 
     base.register_forward_pre_hook(drop_mask, with_kwargs=True)
     ids = tiny.random_ids(1, 9)
-    with Targets().open(base, bases.prompt_batch(ids), 8, True) as (target, _):
+    with Targets().open(base, bases.prompt_batch(ids), 8) as (target, _):
         assert not target.takes_trees
     out = bases.generate(None, base, head, ids, 6, max_new_tokens=40)
     assert torch.equal(out.sequences, base.generate(ids, max_new_tokens=40))

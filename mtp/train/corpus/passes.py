@@ -95,7 +95,7 @@ class Passes:
             positions = (mask.cumsum(1) - 1).clamp(min=0).to(self.device)
         copies = len(prompts) if prompts.count(prompts[0]) == len(prompts) else 1
         batch = PromptBatch(ids.to(self.device), positions, mask, copies=copies)
-        with self._targets.open(self._base, batch, room, False) as (target, _):
+        with self._targets.open(self._base, batch, room) as (target, _):
             yield target
 
 

@@ -1,0 +1,94 @@
+"""`mtp.enable`: one model's own `generate` drafts, whoever calls it."""
+
+import os
+import warnings
+from typing import Any, Literal
+
+from torch._dynamo import OptimizedModule
+from transformers import PreTrainedModel
+
+from mtp.checkpoint.layout import NoHeadError
+from mtp.checkpoint.loading import load_head
+from mtp.engine.request import Drafting
+from mtp.engine.stats import Stats
+from mtp.generation.api import Count, checked_drafting, ending_on_failure, run, settings
+from mtp.generation.call import Call
+from mtp.generation.obstacles import other_method
+from mtp.head.module import Head
+
+# `generate`'s parameters in order, as far as we read any.
+_POSITIONAL = (
+    *("input_ids", "generation_config", "logits_processor", "stopping_criteria"),
+    *("prefix_allowed_tokens_fn", "synced_gpus", "assistant_model", "streamer"),
+)
+
+
+class Handle:
+    """Is the base's `generate` until it is disabled."""
+
+    def __init__(self, base: Any, drafting: Drafting) -> None:
+        self._base, self._drafting = base, drafting
+        self._earlier = vars(base).get("generate")  # the instance's own, if it had one
+        self.stats: Stats | None = None  # of the call that ended last, unless that passed through
+        base.generate = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        base, named = self._base, dict(zip(_POSITIONAL, args, strict=False)) | kwargs
+        generate = self._earlier or type(base).generate.__get__(base)
+        if kwargs.get("custom_generate") is not None:  # That includes our own other calls.
+            return generate(*args, **kwargs)
+        with ending_on_failure(named.get("streamer")):
+            config = settings(base, named)
+            if other_method(config, named):
+                self.stats = None
+                return generate(*args, **kwargs)
+            call = Call(self._drafting, named | {"stop_strings": config.stop_strings})
+            result = run(call, generate, config, args, kwargs)
+        self.stats = call.stats
+        return result
+
+    def disable(self) -> None:
+        """Give the base its earlier `generate` back. Once that is done, do nothing."""
+        if vars(self._base).get("generate") is self:
+            del self._base.generate
+            if self._earlier is not None:
+                self._base.generate = self._earlier
+
+
+def enable(
+    base: PreTrainedModel,
+    head: Head | Literal["auto"] | str | os.PathLike[str] | None = "auto",
+    *,
+    num_draft_tokens: Count = "auto",
+    lookup: bool = True,
+    tree_size: Count = "auto",
+) -> Handle:
+    """Make `base.generate` draft. Other models, of its class too, stay as they are.
+
+    `head` may be what `load_head` takes as its source; "auto" is the base's own, if it has one.
+    The other arguments are those of `mtp.generate`. Enabling a base again replaces its settings.
+    """
+    model: Any = base._orig_mod if isinstance(base, OptimizedModule) else base
+    if not hasattr(type(model), "generate"):
+        raise TypeError(
+            f"mtp.enable takes a transformers model with `generate`, got {type(base).__name__}; "
+            "for a pipeline, pass its `model`"
+        )
+    if isinstance(head, str | os.PathLike):
+        head = _own_head(model) if head == "auto" else load_head(model, os.fspath(head))
+    drafting = checked_drafting(head, num_draft_tokens, lookup, tree_size)
+    if isinstance(earlier := vars(model).get("generate"), Handle):
+        earlier.disable()
+    return Handle(model, drafting)
+
+
+def _own_head(base: PreTrainedModel) -> Head | None:
+    try:
+        return load_head(base)
+    except NoHeadError:
+        warnings.warn(
+            f"{base.name_or_path or 'The base'} has no MTP head, so only lookup drafts. For more "
+            "speed, make one with `mtp train`. To silence this, pass head=None.",
+            stacklevel=3,
+        )
+        return None

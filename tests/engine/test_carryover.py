@@ -1,0 +1,128 @@
+"""A cache that comes back brings our own cache, the head's and lookup with it."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from torch.testing import assert_close
+from transformers import DynamicCache
+
+from mtp.draft.guesser import Guesser
+from mtp.draft.lookup import Lookup
+from mtp.engine.engine import Engine
+from mtp.target.fused import FusedTarget
+from mtp.train.start import new_head
+from tests import bases, tiny
+from tests.generation.test_against_plain import padded
+
+OPTIONS = {"max_new_tokens": 10, "return_dict_in_generate": True, "output_logits": True}
+
+
+class Work:
+    """Counts what a call reads again, and keeps the head's first guesses."""
+
+    def __init__(self, patch):
+        self.reset()
+        self._spy(patch, FusedTarget, "_take_cached", lambda _, __: self._add("copies", 1))
+        self._spy(patch, Lookup, "extend", lambda a, _: self._add("indexed", len(a[1])))
+        self._spy(patch, Guesser, "_unread_entries", lambda _, e: self._add("head", e[0].shape[1]))
+        self._spy(patch, Guesser, "start", lambda a, _: self.guesses.append(a[0].known[0, ()]))
+
+    def reset(self):
+        self.counts, self.guesses = dict.fromkeys(("copies", "indexed", "head"), 0), []
+
+    def _add(self, name, count):
+        self.counts[name] += count
+
+    def _spy(self, patch, owner, name, note):
+        method = getattr(owner, name)
+
+        def spying(*arguments):
+            result = method(*arguments)
+            note(arguments, result)
+            return result
+
+        patch.setattr(owner, name, spying)
+
+
+@pytest.fixture
+def pair():
+    base = tiny.guessable_model()[0]
+    head = new_head(base)
+    for parameter in head.layers.parameters():  # Its guesses then depend on the whole text.
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    return base, head
+
+
+def second_turn(engine, pair, work, between=lambda cache: None, lengths=(60,), cropped=0):
+    inputs, cache = padded(lengths), DynamicCache()
+    first = bases.generate(engine, *pair, size=3, past_key_values=cache, **inputs, **OPTIONS)
+    if cropped:
+        cache.crop(-cropped)
+    between(cache)
+    ids = first.sequences[:, : first.sequences.shape[1] - cropped - bool(cropped)]
+    ids = torch.cat([ids, tiny.random_ids(len(ids), 5, seed=9)], 1)
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, ids.shape[1] - 60), value=1)
+    options, plain_cache = OPTIONS | {"attention_mask": mask}, copy.deepcopy(cache)
+    work.reset()
+    out = bases.generate(engine, *pair, ids, 3, past_key_values=cache, **options)
+    expected = pair[0].generate(ids, past_key_values=plain_cache, **options)
+    assert_close(out.logits, expected.logits, atol=1e-4, rtol=1e-4)
+    return ids, options
+
+
+@pytest.mark.parametrize("way", ["fused", "graphs", "general"])
+@pytest.mark.parametrize(("lengths", "cropped"), [([60], 0), ([60], 7), ([60, 31], 0)], ids=str)
+def test_a_later_turn_reads_only_what_is_new(pair, way, lengths, cropped, monkeypatch):
+    engine, work = bases.graphed_engine() if way == "graphs" else Engine(), Work(monkeypatch)
+    if way == "general":
+        bases.hooked(pair[0])
+    ids, options = second_turn(engine, pair, work, lengths=lengths, cropped=cropped)
+    assert work.counts["copies"] == 0
+    assert work.counts["indexed"] <= (5 + 10 + 12) * len(lengths)
+    assert work.counts["head"] < 30
+    carried = work.guesses[0]
+    work.reset()
+    bases.generate(Engine(), *pair, ids, 3, **options)
+    assert_close(carried, work.guesses[0], atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("change", ["edit", "replace", "another call"])
+@pytest.mark.parametrize("engine", [Engine, bases.graphed_engine], ids=["eager", "graphs"])
+def test_what_happens_between_turns_is_followed(pair, change, engine, monkeypatch):
+    engine, work = engine(), Work(monkeypatch)
+
+    def between(cache):
+        if change == "edit":
+            cache.layers[1].values[:, :, :30] = 0
+        elif change == "replace":
+            cache.layers[0].keys = cache.layers[0].keys * 2
+        else:
+            bases.generate(engine, *pair, tiny.random_ids(1, 70, seed=4), 3, max_new_tokens=5)
+
+    second_turn(engine, pair, work, between)
+    assert work.counts["copies"] == 1
+
+
+def test_our_copy_goes_with_the_cache(pair, monkeypatch):
+    engine, alive, read = Engine(), [], FusedTarget.read_prompt
+    monkeypatch.setattr(
+        FusedTarget, "read_prompt", lambda t: alive.append(weakref.ref(t._cache)) or read(t)
+    )
+    out = bases.generate(engine, *pair, tiny.random_ids(1, 9), **OPTIONS)
+    gc.collect()
+    assert alive[-1]() is not None
+    del out
+    gc.collect()
+    assert alive[-1]() is None
+
+
+def test_a_half_precision_conversation_has_the_fp32_models_logits(pair):
+    base, cache, ids = pair[0].bfloat16(), DynamicCache(), tiny.random_ids(1, 9)
+    for _ in range(2):
+        prompt = torch.cat([ids, tiny.random_ids(1, 3)], 1)
+        out = bases.generate(None, base, None, prompt, past_key_values=cache, **OPTIONS)
+        ids = out.sequences
+    assert_close(out.logits, base.float().generate(prompt, **OPTIONS).logits, atol=1e-4, rtol=1e-4)

@@ -1,0 +1,90 @@
+"""Bases with a convolutional or recurrent state, rolled back by every amount."""
+
+import random
+from functools import cache
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from bench.tiny_classes import VOCAB, build
+from mtp.target.interface import Tree
+from mtp.target.recurrent import MAX_LEAD, RecurrentStates
+from mtp.target.selection import Targets
+from tests import bases, tiny
+from tests.generation.test_against_plain import cache_of, padded
+
+DRAFTS = 3
+RECURRENT = ["Qwen3_5", "Qwen3Next", "Mamba", "Mamba2", "FalconH1", "NemotronH"]
+KINDS = ["Lfm2", *(pytest.param(name, marks=bases.needs_recurrent_history) for name in RECURRENT)]
+
+
+@cache
+def model(kind):
+    settings = {"layer_types": ["conv", "full_attention"] * 2} if kind == "Lfm2" else {}
+    return build(f"{kind}ForCausalLM", **settings)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@torch.no_grad()
+def test_each_row_goes_on_from_what_it_accepted(kind):
+    """The reference reads each row's whole text alone, with no cache."""
+    base, rng, lengths = model(kind), random.Random(0), [2, 7, 5]
+    inputs = padded(lengths)
+    texts = [ids[-n:].tolist() for ids, n in zip(inputs["input_ids"], lengths, strict=True)]
+    prompt = bases.prompt_batch(*inputs.values(), base=base)
+    # For each row: the tokens that it sends, and then those that it keeps or, below 0, takes back.
+    rounds = [
+        [(DRAFTS + 1, (row + turn) % (DRAFTS + 1) + 1) for row in range(3)] for turn in range(4)
+    ]
+    rounds += [[(1, 1), (0, 0), (1, 0)], [(4, 4), (3, 3), (0, 0)], [(0, -3), (2, -1), (1, 1)]]
+    with Targets().open(base, prompt, 64) as (target, _):
+        target.read_prompt()
+        for plan in [*rounds, [(2, 2)] * 3]:
+            chains = [[rng.randrange(VOCAB) for _ in range(sent)] for sent, _ in plan]
+            readings = target.verify([Tree(c, list(range(-1, len(c) - 1))) for c in chains])
+            for text, chain, reading, (_, kept) in zip(texts, chains, readings, plan, strict=True):
+                expected = base(torch.tensor([text + chain]), use_cache=False).logits[
+                    0, len(text) :
+                ]
+                assert_close(reading.logits, expected, atol=1e-4, rtol=1e-4)
+                text[:] = (text + chain)[: len(text) + kept]
+            target.keep([range(kept) for _, kept in plan], [max(-kept, 0) for _, kept in plan])
+
+
+@bases.needs_recurrent_history
+def test_the_states_held_do_not_grow_with_the_text(monkeypatch):
+    base, head = tiny.guessable_model("qwen3_5_text", **bases.QWEN_HYBRID)
+    held, keep = [], RecurrentStates.keep
+
+    def counting(states, *arguments):
+        keep(states, *arguments)
+        tensors = [tensor for trail in states._trails for entry in trail for tensor in entry]
+        assert all(tensor.untyped_storage().nbytes() == tensor.nbytes for tensor in tensors)
+        layer = states._layers[0]
+        assert layer.conv_states[0].shape[-1] == 4
+        assert not any(getattr(layer, "recurrent_states_history", {}).values())
+        held.append(max(map(states.lead, range(len(states._trails)))))
+
+    inputs = padded([3, 9, 4]) | {"max_new_tokens": 60}
+    bases.generate(None, base, head, **inputs | {"max_new_tokens": 1})
+    monkeypatch.setattr(RecurrentStates, "keep", counting)
+    out = bases.generate(None, base, head, size=DRAFTS, **inputs)
+    assert torch.equal(out.sequences, base.generate(**inputs))
+    assert out.stats.tokens_per_pass > 1.3
+    assert 0 < max(held) <= MAX_LEAD + DRAFTS + 1
+
+
+@pytest.mark.parametrize("kind", KINDS[:2] + KINDS[5:6])
+def test_a_conversation_continues_from_a_state(kind):
+    base, options = model(kind), {"max_new_tokens": 9, "eos_token_id": None}
+    options |= {"return_dict_in_generate": True, "output_logits": True}
+    first = bases.generate(None, base, None, tiny.random_ids(1, 6), **options)
+    ids = torch.cat([first.sequences, tiny.random_ids(1, 3)], 1)
+    second = bases.generate(None, base, None, ids, past_key_values=first.cache, **options)
+    assert_close(second.logits, base.generate(ids, **options).logits, atol=1e-4, rtol=1e-4)
+    third = base.generate(second.sequences, past_key_values=second.cache, **options)
+    expected = base.generate(second.sequences, **options)
+    assert_close(third.logits, expected.logits, atol=1e-4, rtol=1e-4)
+    assert cache_of(third).get_seq_length() == cache_of(expected).get_seq_length()
+    assert second.stats.plain_reason == ""
