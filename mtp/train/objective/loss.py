@@ -30,7 +30,7 @@ def distillation_loss(
         return head.config.scale_logits(F.linear(states, candidates))
 
     # A channel's error counts by how much that channel moves the logits.
-    importance = candidates.var(0)
+    importance = (candidates - candidates.mean(0)).square().mean(0)  # `var` is slow down columns.
     importance = importance / (importance @ batch.hidden.var(dim=(0, 1))).clamp(min=1e-6)
     chains = Chains(head, batch.tokens, batch.hidden, positions)
     # A chain needs a token to predict at each of its steps.

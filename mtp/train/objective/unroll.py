@@ -84,10 +84,12 @@ class Chains:
         batch, count = self.starts.shape
         alone = torch.eye(count, dtype=torch.bool, device=self.starts.device).expand(batch, -1, -1)
         mask = torch.cat([self._visible(), *[alone] * len(self._own)], dim=-1)
-        # With a mask, a GPU's fused kernels take no grouped heads.
-        group = self._q.shape[1] // self._keys.shape[1]
-        keys, values = (
-            torch.cat(parts, dim=2).repeat_interleave(group, dim=1)
-            for parts in zip((self._keys, self._values), *self._own, strict=True)
+        parts = zip((self._keys, self._values), *self._own, strict=True)
+        keys, values = (torch.cat(part, dim=2) for part in parts)
+        # With a mask, a GPU's fused kernels take no grouped heads, so a group becomes more queries.
+        heads, group = self._q.shape[1], self._q.shape[1] // keys.shape[1]
+        queries = self._q.reshape(batch, -1, group * count, self._q.shape[-1])
+        out = F.scaled_dot_product_attention(
+            queries, keys, values, mask.repeat(1, group, 1)[:, None]
         )
-        return F.scaled_dot_product_attention(self._q, keys, values, mask[:, None]).to(self._x)
+        return out.reshape(batch, heads, count, -1).to(self._x)
