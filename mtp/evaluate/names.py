@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from mtp.limits import MAX_DRAFT_TOKENS, MAX_TREE_SIZE
+
 OURS = ("ours", "head", "tree")
 FLOAT32 = "float32"  # The variant of one of our methods that runs on plain decoding's model.
 _COUNT = "[1-9][0-9]*"
@@ -29,6 +31,9 @@ class MethodName:
         if not _NAME.fullmatch(text):
             raise ValueError(f"unknown method {text!r}; choose from {FORMS}")
         family, *numbers = text.split(":")
+        limit = MAX_TREE_SIZE if family == "tree" else MAX_DRAFT_TOKENS
+        if any(float(number) > limit for number in numbers):
+            raise ValueError(f"the method {family} takes numbers up to {limit}; lower them")
         return cls(family, tuple(map(int, numbers)))
 
     def __str__(self) -> str:

@@ -93,3 +93,9 @@ def test_a_peer_that_fails_midway_is_named_and_a_failure_of_ours_is_raised():
     assert skipped == {"lookup:2": "list index out of range"}
     with pytest.raises(IndexError):
         summary(scripted("plain", [1, 1, 1]), scripted("ours", [1]))
+
+
+@pytest.mark.parametrize("name", ["ours:1025", "tree:256", "lookup:3:1000000000"])
+def test_a_count_past_its_limit_is_refused(name):
+    with pytest.raises(ValueError, match="takes numbers up to"):
+        MethodName.parse(name)

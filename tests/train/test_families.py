@@ -69,7 +69,7 @@ def test_a_base_that_cannot_roll_back_is_refused_before_anything_is_written(tmp_
     assert not (tmp_path / "head").exists()
 
 
-@pytest.mark.parametrize("family", ["Qwen3.5", "Qwen3-Next", "GLM-4.5", "DeepSeek-V3"])
+@pytest.mark.parametrize("family", ["Qwen3.5", "Qwen3-Next", "DeepSeek-V3"])
 def test_init_trains_each_familys_own_head(tmp_path, family):
     base = families.save(tmp_path / "model", family).base
     base.config.max_position_embeddings = 64

@@ -3,7 +3,7 @@
 import math
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -72,15 +72,9 @@ class LocalGenerator:
         """Give each text its states, and drop those for which there is no time."""
         done = [text for text in texts if text.hidden is not None]
         rest = [text for text in texts if text.hidden is None]
-        rest.sort(key=lambda text: (not text.is_held_out, len(text.tokens)))
-        while rest and (len(done) < 2 or time.monotonic() < deadline):
-            rows = longest = 0
-            for text in rest:
-                longest = max(longest, len(text.tokens))
-                if rows and (rows + 1) * longest > PREFILL_TOKENS:
-                    break
-                rows += 1
-            batch, rest = rest[:rows], rest[rows:]
+        for batch in _prefill_batches(rest):
+            if len(done) > 1 and time.monotonic() >= deadline:
+                break
             states = self.passes.prefill([text.tokens for text in batch])
             done += (replace(text, hidden=x) for text, x in zip(batch, states, strict=True))
         return done
@@ -171,6 +165,20 @@ class LocalGenerator:
         self.advance(sum(map(len, texts)))
         rows = self.passes.extend([prompt.tokens for prompt in prompts], most, choose, deadline)
         return [prompt.extended(*row) for prompt, row in zip(prompts, rows, strict=True)]
+
+
+def _prefill_batches(texts: list[Text]) -> Iterator[list[Text]]:
+    """Keep the data's order, so that a deadline leaves a fair sample. Targets skip most padding."""
+    batch: list[Text] = []
+    longest = 0
+    for text in texts:
+        longest = max(longest, len(text.tokens))
+        if batch and (len(batch) + 1) * longest > PREFILL_TOKENS:
+            yield batch
+            batch, longest = [], len(text.tokens)
+        batch.append(text)
+    if batch:
+        yield batch
 
 
 def _seconds_since(started: float) -> float:

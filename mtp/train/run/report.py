@@ -86,7 +86,8 @@ def figures(record: Mapping[str, Any]) -> dict[str, str]:
     if adapted := record["adaptation"]:
         before, after = adapted["before"], adapted["after"]
         rates = f"{before:.2f} before, {after:.2f} after ({after / before - 1:+.1%})"
-    lines[f"Tokens per pass on {record['held_out_texts']:,} held-out texts"] = rates
+    count = record["held_out_texts"]
+    lines[f"Tokens per pass on {count:,} held-out text{'s' * (count != 1)}"] = rates
     if adapted:
         lines["Verdict"] = _VERDICTS[adapted["verdict"]]
     return lines
