@@ -28,6 +28,7 @@ from mtp.evaluate.methods import OTHER_CONVENTIONS, Method, with_head, with_tran
 from mtp.evaluate.names import FLOAT32, OURS, MethodName
 from mtp.evaluate.summary import FORMAT_VERSION, summarise
 from mtp.files import write_text
+from mtp.target.runner import context_length, input_device
 
 _STANDARD_OUTPUT = Path("-")
 _CONVENTIONS = [MethodName("head", (3,), convention) for convention in (None, *OTHER_CONVENTIONS)]
@@ -49,9 +50,8 @@ class Evaluation:
         self.models = Models(arguments)
         self.base, self.tokenizer = _without_stop_strings(self.models.ours), self.models.tokenizer
         self._has_head: bool | None = None  # Unknown until one of our methods looks for it.
-        self._environment = environment(self.base.device)
-        context = prompts.context_length(self.base)
-        longest = None if context is None else context - arguments.max_new_tokens
+        self._environment = environment(input_device(self.base))
+        longest = context_length(self.base) - arguments.max_new_tokens
         self._batches = prompts.batches(
             chosen, self.tokenizer, arguments.batch_size, arguments.raw, longest
         )

@@ -119,6 +119,7 @@ def _train(arguments: argparse.Namespace, settings: "Settings") -> None:
 
     from mtp.cli.base_model import load_base
     from mtp.evaluate.text import printable
+    from mtp.target.runner import input_device
     from mtp.train.distributed import joined, own_device
     from mtp.train.run.folder import RunFolder
     from mtp.train.run.pipeline import train
@@ -132,7 +133,7 @@ def _train(arguments: argparse.Namespace, settings: "Settings") -> None:
     base, tokenizer = load_base(argparse.Namespace(**on_own_device))
     invocation = _invocation(arguments, settings)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with joined(base.device) as world:
+    with joined(input_device(base)) as world:
         console = Console(stderr=True, quiet=not world.is_main)
         with Progress(*columns, console=console, speed_estimate_period=300) as progress:
             outcome = train(base, tokenizer, out, settings, invocation, progress, world)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from mtp.errors import first_line
 from mtp.evaluate.methods import Method, Trial
 from mtp.evaluate.names import OURS
 from mtp.evaluate.prompts import Batch
@@ -62,7 +63,7 @@ class Comparison:
         except Exception as error:  # transformers refuses a peer with errors of many types.
             if method.name.family in ("plain", *OURS):
                 raise
-            reason = str(error).strip().partition("\n")[0] or type(error).__name__
+            reason = first_line(error)
             if len(self.methods) == 1:
                 raise ValueError(f"{method.name} can't run ({reason}); add plain") from error
             self.skipped[str(method.name)] = reason

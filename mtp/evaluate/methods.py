@@ -14,6 +14,7 @@ from mtp.evaluate.names import MethodName
 from mtp.generation.api import Count, generate
 from mtp.head.config import CONVENTIONS
 from mtp.head.module import Head
+from mtp.target.runner import input_device
 
 # What `--conventions` tries beside the head's own. Today's vLLM has mended only the RoPE.
 OTHER_CONVENTIONS: Mapping[str, Mapping[str, Any]] = {
@@ -121,8 +122,8 @@ def _padded(rows: Sequence[list[int]], base: PreTrainedModel) -> dict[str, Any]:
     ids = [[0] * (width - len(row)) + row for row in rows]
     mask = [[0] * (width - len(row)) + [1] * len(row) for row in rows]
     return {
-        "input_ids": torch.tensor(ids, device=base.device),
-        "attention_mask": torch.tensor(mask, device=base.device),
+        "input_ids": torch.tensor(ids, device=input_device(base)),
+        "attention_mask": torch.tensor(mask, device=input_device(base)),
     }
 
 

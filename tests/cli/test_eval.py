@@ -242,3 +242,10 @@ def test_files_are_written_though_the_reader_has_gone(guessable, evaluate, tmp_p
     words = ["--methods", "plain", "--sample", 1, "--plot", tmp_path / "a.svg"]
     assert evaluate(*guessable, *words, status=1)["complete"]
     assert "</svg>" in (tmp_path / "a.svg").read_text()
+
+
+def test_plain_decoding_bypasses_an_enabled_head():
+    base, head = tiny.guessable_model()
+    handle = mtp.enable(base, head)
+    methods.timed_generate(base, [[5, 6, 7]], {"max_new_tokens": 4})
+    assert handle.stats is None

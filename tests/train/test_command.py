@@ -61,9 +61,9 @@ def test_a_dry_run_foretells_the_sizes_without_weights(model, tmp_path, capsys):
 
 
 def test_a_dry_run_refuses_what_a_run_would(model, tmp_path, capsys):
-    AutoConfig.for_model("mamba", hidden_size=16).save_pretrained(tmp_path / "mamba")
+    AutoConfig.for_model("llama", is_encoder_decoder=True).save_pretrained(tmp_path / "own")
     for words, cause in [
-        ([tmp_path / "mamba"], "rolled back"),
+        ([tmp_path / "own"], "never use a head"),
         ([model, "--data", "typo.jsonl"], "does not exist"),
         # The name of a model stands for the head that we ship for it.
         ([model, "--init", tiny.REAL_MODEL], "hidden size 576"),
@@ -88,7 +88,7 @@ def test_an_interrupted_run_resumes_with_a_time_limit(model, tmp_path, monkeypat
     assert "--tokens 2000 --epochs 5" in record["command"]
 
 
-@pytest.mark.usefixtures("no_plot")
+@pytest.mark.usefixtures("no_plot", "own_precision")
 def test_two_processes_train_the_same_head_as_one(model, tmp_path):
     pytest.importorskip("accelerate")
     command = ["train", str(model), "--device", "cpu", "--tokens", "13000", "--epochs", "1"]
@@ -163,3 +163,24 @@ def test_a_models_name_stays_text_on_its_card():
     assert "<b>" not in page
     assert "\x1b" not in page
     assert (page.count("<h1>"), page.count("<pre>")) == (1, 2)
+
+
+@pytest.mark.usefixtures("no_plot")
+def test_a_base_that_is_offloaded_trains_and_is_evaluated(model, tmp_path, capsys):
+    pytest.importorskip("accelerate")
+    places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "lm_head"], "disk")
+    places |= dict.fromkeys(["model.layers.1", "model.norm", "model.rotary_emb"], "cpu")
+    words = [str(model), "--device-map", json.dumps(places)]
+    assert (
+        main(
+            ["train", *words, "--out", str(tmp_path / "head"), "--tokens", "1000", "--epochs", "1"]
+        )
+        == 0
+    )
+    capsys.readouterr()
+    more = ["--head", str(tmp_path / "head"), "--methods", "plain,head:3", "--max-new-tokens", "24"]
+    prompts = write_lines(tmp_path / "prompts.jsonl", ["Hi", "Why?"])
+    assert main(["eval", *words, *more, "--prompts", prompts, "--json"]) == 0
+    figures = json.loads(capsys.readouterr().out)["overall"]["methods"]["head:3"]
+    assert figures["differing_prompts"] == []
+    assert figures["tokens_per_pass"] > 1.2

@@ -1,14 +1,17 @@
 """Bases of many families, through the whole run."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import AutoConfig, AutoModelForCausalLM
 
 import mtp
+from bench.tiny_classes import build
+from mtp.train.corpus import encoding
 from mtp.train.recipe import Recipe
-from tests import families, tiny
-from tests.train.runs import short_model, stored_texts, tokens_per_pass, train_tiny
+from tests import bases, families, tiny
+from tests.train.runs import short_model, stored_texts, tokens_per_pass, train_tiny, write_lines
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 
@@ -37,19 +40,6 @@ def test_the_head_has_the_bases_logits_and_saves_passes(tmp_path, family):
     assert tokens_per_pass(base, tmp_path) > 1.2
 
 
-@pytest.mark.parametrize("model_type", ["gemma3n_text", "gemma4_text"])
-def test_layers_that_differ_in_shape(tmp_path, model_type):
-    kinds = ["sliding_attention", "full_attention"]
-    sizes = {"vocab_size_per_layer_input": tiny.VOCAB, "hidden_size_per_layer_input": 8}
-    base = short_model(model_type, layer_types=kinds, num_kv_shared_layers=0, **sizes)
-    train_tiny(tmp_path, base, epochs=1)
-    prompt = tiny.random_ids(1, 5)
-    head, text = mtp.load_head(base, tmp_path), stored_texts(tmp_path)[0]
-    assert_close(head.logits(text.hidden), base(text.tokens[None]).logits[0], atol=0.01, rtol=0.01)
-    out = mtp.generate(base, head, prompt, 3, False, max_new_tokens=20)
-    assert torch.equal(out.sequences, base.generate(prompt, max_new_tokens=20))
-
-
 def test_a_bias_in_the_output_layer_is_left_out_of_the_drafts(tmp_path):
     base = short_model("phi")
     base.lm_head.bias.data.normal_(std=0.05)
@@ -61,21 +51,57 @@ def test_a_bias_in_the_output_layer_is_left_out_of_the_drafts(tmp_path):
     assert out.stats.tokens_per_pass > 1.2
 
 
-def test_a_base_that_cannot_roll_back_is_refused_before_anything_is_written(tmp_path):
-    kinds = ["conv", "full_attention"]
-    config = AutoConfig.for_model("lfm2", **tiny.SHAPE, layer_types=kinds)
-    with pytest.raises(ValueError, match="rolled back"):
-        train_tiny(tmp_path / "head", AutoModelForCausalLM.from_config(config))
+recurrent = partial(pytest.param, marks=bases.needs_recurrent_history)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        recurrent("Qwen3NextForCausalLM", {}),
+        recurrent("MambaForCausalLM", {}),
+        recurrent("NemotronHForCausalLM", {}),
+        ("Lfm2ForCausalLM", {"layer_types": ["conv", "full_attention"] * 2}),
+        ("Gemma3ForConditionalGeneration", {}),
+        ("Gemma3nForCausalLM", {"num_kv_shared_layers": 1}),
+        ("Gemma4ForCausalLM", {"num_kv_shared_layers": 1}),
+        ("Llama4ForCausalLM", {}),  # It takes one text at a time.
+    ],
+)
+def test_bases_with_other_state(tmp_path, monkeypatch, name, settings):
+    """Their corpus has the answers and the states of each prompt alone, and their head decodes."""
+    monkeypatch.setattr(encoding, "ANSWER_TOKENS", 8)
+    base, tokenizer = build(name, **settings), tiny.byte_tokenizer(chat=False)
+    prompts = [{"prompt": "Why is it?"[:length]} for length in (3, 9, 5, 4)]
+    data = (write_lines(tmp_path / "data.jsonl", prompts),)
+    train_tiny(tmp_path / "head", base, tokenizer, data=data, epochs=1)
+    head, texts = mtp.load_head(base, tmp_path / "head"), stored_texts(tmp_path / "head")
+    assert len(texts) == 4
+    for text in texts:
+        logits = base(text.tokens[None], use_cache=False).logits[0]
+        assert_close(
+            head.logits(text.hidden), logits, atol=0.01 * logits.abs().max().item(), rtol=0
+        )
+        assert text.written.any()
+        assert torch.equal(logits[:-1].argmax(-1)[text.written[1:]], text.tokens[text.written])
+    out = mtp.generate(base, head, texts[0].tokens[None, :3], 2, False, max_new_tokens=8)
+    assert torch.equal(out.sequences, base.generate(texts[0].tokens[None, :3], max_new_tokens=8))
+    assert out.stats.drafted[0] > 0
+
+
+def test_a_base_that_would_not_draft_is_refused_before_anything_is_written(tmp_path):
+    with pytest.raises(ValueError, match=r"never use a head.*dropout"):
+        train_tiny(tmp_path / "head", short_model("gpt2").train())
     assert not (tmp_path / "head").exists()
 
 
-@pytest.mark.parametrize("family", ["Qwen3.5", "Qwen3-Next", "DeepSeek-V3"])
-def test_init_trains_each_familys_own_head(tmp_path, family):
-    base = families.save(tmp_path / "model", family).base
+@pytest.mark.parametrize("family", [recurrent("Qwen3.5"), "Qwen3-Next", "DeepSeek-V3"])
+def test_init_trains_each_familys_own_head(tmp_path, monkeypatch, family):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": family == "Qwen3-Next"})
+    base = families.save(tmp_path / "model", family, recurrent=family == "Qwen3.5").base
     base.config.max_position_embeddings = 64
-    native, recipe = mtp.load_head(base), Recipe(adapting_rate=0.05, warmup_steps=1)
+    native, recipe = mtp.load_head(base), Recipe(adapting_rate=0.05, warmup_steps=1, microbatches=2)
     record = train_tiny(
-        tmp_path / "head", base, init=str(tmp_path / "model"), recipe=recipe, epochs=8
+        tmp_path / "head", base, init=str(tmp_path / "model"), recipe=recipe, epochs=4
     )
     assert record["adaptation"]["after"] > record["adaptation"]["before"] > 1.1
     trained = mtp.load_head(base, tmp_path / "head")

@@ -24,8 +24,7 @@ pytestmark = pytest.mark.usefixtures("no_plot")
 
 
 @pytest.fixture
-def resume(tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+def resume(tmp_path):
     shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
 
     def run(name, *more):

@@ -12,6 +12,7 @@ from filelock import FileLock
 from torch.testing import assert_close
 
 import mtp
+from mtp.train.corpus import jobs
 from mtp.train.objective import algebra, muon
 from mtp.train.objective.muon import Muon
 from mtp.train.recipe import Recipe
@@ -71,11 +72,11 @@ def test_an_interrupted_run_resumes_to_the_same_head(tmp_path, monkeypatch):
     monkeypatch.setattr(loop.TrainingLoop, "_is_time_to_save", lambda self: True)
     before_each_step(monkeypatch, interrupt_the_second)
     with pytest.raises(KeyboardInterrupt):
-        train_tiny(tmp_path / "resumed", epochs=6)
+        train_tiny(tmp_path / "resumed", epochs=5)
     # A later release may have other defaults.
-    resumed = train_tiny(tmp_path / "resumed", epochs=6, recipe=Recipe(learning_rate=1.0))
+    resumed = train_tiny(tmp_path / "resumed", epochs=5, recipe=Recipe(learning_rate=1.0))
     assert steps[:4] == [0, 1, 1, 2]
-    assert resumed == train_tiny(tmp_path / "whole", epochs=6)
+    assert resumed == train_tiny(tmp_path / "whole", epochs=5)
     assert_close(weights(tmp_path / "resumed"), weights(tmp_path / "whole"))
 
 
@@ -150,7 +151,7 @@ def test_damaged_files_are_named_and_made_again_and_the_corpus_is_reused(tmp_pat
             assert train_tiny(tmp_path) == first
     assert shard.read_bytes() == whole
     written = shard.stat().st_mtime_ns
-    assert train_tiny(tmp_path, epochs=6)["steps"] > first["steps"]
+    assert train_tiny(tmp_path, epochs=5)["steps"] > first["steps"]
     assert shard.stat().st_mtime_ns == written
 
 
@@ -213,18 +214,18 @@ def test_a_short_shard_is_completed_before_training_anew(tmp_path, clock):
         return train_tiny(folder, epochs=1, **changes)
 
     train_tiny(tmp_path / "small", epochs=1)
-    assert anew(tmp_path / "small", tokens=6400)["corpus_tokens"] == 6400
+    assert anew(tmp_path / "small", tokens=3200)["corpus_tokens"] == 3200
 
     folder, base = tmp_path / "timed", short_model()
-    base.model.embed_tokens.register_forward_hook(lambda _, x, __: clock.spend(x[0].numel() / 100))
+    base.model.embed_tokens.register_forward_hook(lambda _, x, __: clock.spend(x[0].numel() / 50))
     options = {"base": base, "tokens": None}
-    options["data"] = (write_lines(tmp_path / "data.jsonl", [{"prompt": "Why?"}] * 200),)
+    options["data"] = (write_lines(tmp_path / "data.jsonl", [{"prompt": "Why?"}] * 100),)
     train_tiny(folder, epochs=1, deadline=clock.now + 100, **options)
     count = len(shards(folder)[0].lengths())
     anew(folder, deadline=clock.now + 60, **options)  # Less time must lose nothing.
-    assert len(shards(folder)[0].lengths()) == count < 200
+    assert len(shards(folder)[0].lengths()) == count < 100
     anew(folder, **options)
-    assert len(shards(folder)[0].lengths()) == 200
+    assert len(shards(folder)[0].lengths()) == 100
 
 
 @quick
@@ -241,9 +242,10 @@ def test_names_a_time_that_is_too_short(tmp_path, clock):
 
 
 @quick
-def test_states_past_the_limit_are_computed_again(tmp_path):
-    train_tiny(tmp_path / "stored", tokens=14_000, epochs=1)
-    train_tiny(tmp_path / "limited", tokens=14_000, epochs=1, max_state_bytes=13_000 * 2 * 64)
+def test_states_past_the_limit_are_computed_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(jobs, "SHARD_SHAPES", ((32, 64),))
+    train_tiny(tmp_path / "stored", tokens=4000, epochs=1)
+    train_tiny(tmp_path / "limited", tokens=4000, epochs=1, max_state_bytes=3000 * 2 * 64)
     assert [shard.has_states for shard in shards(tmp_path / "limited")] == [True, False]
     assert_close(weights(tmp_path / "limited"), weights(tmp_path / "stored"), atol=4e-3, rtol=0.01)
 
@@ -299,8 +301,8 @@ def test_init_repairs_a_head_after_a_fine_tune(tmp_path):
         tmp_path / "after",
         base,
         init=str(tmp_path / "before"),
-        epochs=24,
-        recipe=Recipe(adapting_rate=0.02),
+        epochs=12,
+        recipe=Recipe(adapting_rate=0.02, microbatches=2),
     )
     adaptation = record["adaptation"]
     assert record["tokens_per_pass"] == adaptation["after"] > 1.05 * adaptation["before"]

@@ -39,7 +39,6 @@ class LocalGenerator:
         self.end_ids, self.context = end_token_ids(base), context_length(base)
         self.advance: Callable[[int], None] = lambda tokens: None
         self.passes = Passes(base)
-        self._token_bytes, self._row_bytes = self.passes.cache_bytes()
         self._processes = processes
         self._penalty = getattr(base.generation_config, "repetition_penalty", None) or 1.0
         self._rate: float | None = None  # tokens per second
@@ -94,8 +93,10 @@ class LocalGenerator:
     ) -> int:
         if not wanted or time.monotonic() >= deadline:
             return 0
-        fitting = self._cache_bytes // max(1.0, longest * self._token_bytes + self._row_bytes)
-        rows = math.ceil(wanted / math.ceil(wanted / max(1.0, fitting)))
+        row_bytes = longest * self.passes.token_bytes + self.passes.row_bytes
+        fitting = self._cache_bytes // max(1.0, row_bytes)
+        most = max(1.0, fitting) if self.passes.takes_batches else 1
+        rows = math.ceil(wanted / math.ceil(wanted / most))
         if deadline == math.inf:
             return rows
         is_first = self._rate is None

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from transformers import Cache, PreTrainedModel
 
-from mtp.target.interface import Target, Tree
+from mtp.target.interface import Target, Tree, UndraftableError
 from mtp.target.prompts import PromptBatch
+from mtp.target.runner import input_device
 from mtp.target.selection import Targets
 from mtp.train.corpus.shards import STATE_DTYPE
 
@@ -26,11 +27,24 @@ _ROLLBACK_COPIES = 3  # of a recurrent state
 Chooser = Callable[[list[int], Tensor], list[int | None]]
 
 
+def no_use_for_a_head(reason: str) -> ValueError:
+    return ValueError(f"this base would never use a head, as {reason}; choose another base")
+
+
 class Passes:
     def __init__(self, base: PreTrainedModel) -> None:
-        self._base, self._targets = base, Targets()
-        # Offloaded weights are on the meta device, and accelerate moves the inputs itself.
-        self.device = torch.device("cpu") if base.device.type == "meta" else base.device
+        self._base, self._targets, self.device = base, Targets(), input_device(base)
+        # What a row's cache needs for each token, and whatever its length.
+        self.token_bytes, self.row_bytes = self._cache_bytes()
+        self.takes_batches = True
+        try:
+            self.prefill([[3, 4, 5], [6, 7]])
+        except UndraftableError:  # Some bases are exact only for one text at a time.
+            self.takes_batches = False
+            try:
+                self.prefill([[3, 4, 5]])
+            except UndraftableError as error:
+                raise no_use_for_a_head(str(error)) from error
 
     def release(self) -> None:
         """Free the cache and the graphs that a GPU keeps from one batch to the next."""
@@ -38,6 +52,8 @@ class Passes:
 
     def prefill(self, texts: list[list[int]]) -> list[Tensor]:
         """Return each text's states [length, H] on the CPU, rounded as they are stored."""
+        if len(texts) > 1 and not self.takes_batches:
+            return [self.prefill([text])[0] for text in texts]
         with self._open(texts, 0) as target:
             return [_stored(reading.states) for reading in target.read_prompt()]
 
@@ -70,12 +86,13 @@ class Passes:
         return [(new, torch.cat([first, rest[: len(new)]])) for new, first, rest in rows]
 
     @torch.no_grad()
-    def cache_bytes(self) -> tuple[float, float]:
-        """Return what a row needs for each token, and whatever its length."""
+    def _cache_bytes(self) -> tuple[float, float]:
         sizes = []
         for length in (8, 16):
             ids = torch.arange(3, 3 + length, device=self.device)[None]
             output = self._base(input_ids=ids, use_cache=True, return_dict=True)
+            if not output.logits.amax(-1).isfinite().all():
+                raise FloatingPointError(NOT_FINITE.format("logits"))
             caches: list[Any] = [value for value in output.values() if isinstance(value, Cache)]
             held = tree_leaves([vars(layer) for cache in caches for layer in cache.layers])
             # On a CPU the fused target's cache is fp32, whatever the weights are.
@@ -91,7 +108,7 @@ class Passes:
         ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
         mask = torch.arange(width) >= torch.tensor([[width - len(prompt)] for prompt in prompts])
         positions = None
-        if "position_ids" in inspect.signature(self._base.forward).parameters:
+        if "position_ids" in inspect.signature(type(self._base).forward).parameters:
             positions = (mask.cumsum(1) - 1).clamp(min=0).to(self.device)
         copies = len(prompts) if prompts.count(prompts[0]) == len(prompts) else 1
         batch = PromptBatch(ids.to(self.device), positions, mask, copies=copies)

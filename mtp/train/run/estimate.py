@@ -11,9 +11,10 @@ from mtp.checkpoint.layout import empty_head
 from mtp.checkpoint.settings import block_fields
 from mtp.errors import CheckpointError
 from mtp.head.config import HeadConfig
-from mtp.target.runner import attention_windows
+from mtp.target.abilities import why_no_drafts
 from mtp.train.corpus.encoding import ROW_TOKENS
 from mtp.train.corpus.jobs import SHARD_SHAPES
+from mtp.train.corpus.passes import no_use_for_a_head
 from mtp.train.corpus.shards import STATE_DTYPE
 from mtp.train.run.loop import SAVED_DTYPE
 from mtp.train.run.trainer import is_trained
@@ -43,7 +44,8 @@ class Estimate:
 
 def check_base(base: PreTrainedModel) -> None:
     """Refuse a base that would never use a head. It needs no weights."""
-    attention_windows(base)
+    if reason := why_no_drafts(base):
+        raise no_use_for_a_head(reason)
 
 
 def estimate(base: PreTrainedModel, settings: Settings, in_4bit: bool) -> Estimate:

@@ -130,7 +130,7 @@ def train(
 def _first_head(base: PreTrainedModel, settings: Settings) -> tuple[Head, Recipe]:
     """Return the head that training starts with, and the recipe that suits it."""
     if settings.init is None:
-        with torch.random.fork_rng([base.device] if base.device.type == "cuda" else []):
+        with torch.random.fork_rng(_gpus(base)):
             torch.manual_seed(settings.seed)
             return new_head(base, settings.recipe), settings.recipe
     head = continued_head(base, settings.init)
@@ -140,6 +140,10 @@ def _first_head(base: PreTrainedModel, settings: Settings) -> tuple[Head, Recipe
             record = json.loads(source.fetch(RECORD_FILE).read_bytes())
             has_copying = record["recipe"]["copying_weight"] > 0
     return head, settings.recipe.for_adapting(has_copying)
+
+
+def _gpus(base: PreTrainedModel) -> set[torch.device]:
+    return {parameter.device for parameter in base.parameters() if parameter.is_cuda}
 
 
 def _resumed_head(base: PreTrainedModel, state: dict[str, Any]) -> Head:
@@ -156,7 +160,7 @@ def _check_memory(head: Head, settings: Settings, world: World) -> None:
         raise ValueError(
             f"training needs about {decimal(round(needed))} on {device} beside the base and the "
             f"head, and {decimal(free)} are free; free some, or load the base with --load-in-4bit "
-            "or --device-map. --dry-run gives the sizes"
+            "or a --device-map that leaves room there. --dry-run gives the sizes"
         )
 
 
