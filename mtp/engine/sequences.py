@@ -1,6 +1,7 @@
 """The texts of a batch, which grow exactly as they would under plain decoding."""
 
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -44,6 +45,7 @@ class Sequences:
         """`config` is the `GenerationConfig` as `generate` has prepared it."""
         self.processors, self._criteria, self.device = processors, criteria, ids.device
         self.samples, self.noise = bool(config.do_sample), Noise(ids.device)
+        self._default = torch.get_default_device()
         self.has_ended = [False] * len(ids)
         self._max_length: int = criteria.max_length or sys.maxsize
         self.pause_at = sys.maxsize  # a length at which drafting must hand over to plain decoding
@@ -76,10 +78,18 @@ class Sequences:
     def may_pause(self) -> bool:
         return self.pause_at < self._max_length
 
+    def on_host(self) -> AbstractContextManager[Any]:
+        """Our tables belong on the CPU, whatever `torch.set_default_device` was given."""
+        return nullcontext() if self._default.type == "cpu" else torch.device("cpu")
+
+    def _as_caller(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self._default.type == "cpu" else self._default
+
     def choose(self, logits: list[Tensor]) -> list[int]:
         """Take each row's next logits [vocabulary], and return the tokens chosen from them."""
         raw = torch.stack(logits).to(self.device, torch.float32)
-        scores = self.processors(self.ids, raw)  # type: ignore[arg-type]
+        with self._as_caller():
+            scores = self.processors(self.ids, raw)  # type: ignore[arg-type]
         if self.scores is not None:
             self.scores += (scores,)
         if self.logits is not None:
@@ -93,7 +103,8 @@ class Sequences:
             tokens = [self.pad if has_ended else token for token, has_ended in pairs]
         new = torch.tensor(tokens)[:, None].to(self.ids.device, non_blocking=True)
         self.ids = torch.cat([self.ids, new], dim=1)
-        stops = self._criteria(self.ids, self.scores).tolist()
+        with self._as_caller():
+            stops = self._criteria(self.ids, self.scores).tolist()
         self.has_ended = [old or new for old, new in zip(self.has_ended, stops, strict=True)]
         return tokens
 

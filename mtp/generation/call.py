@@ -84,11 +84,13 @@ class Call:
         text = Sequences(input_ids, logits_processor, stopping_criteria, config, pad)
         inputs = Inputs(base, config, prepared)
         is_seen = returns_dict or getattr(inputs.cache, "_is_user_defined", False)
-        for gained in self._passes(base, inputs, text, is_seen):
-            if streamer is not None:
-                tokens = torch.tensor(gained, device="cpu")
-                for piece in [tokens.T] if self.streams_passes and len(input_ids) == 1 else tokens:
-                    streamer.put(piece)
+        is_whole = self.streams_passes and len(input_ids) == 1
+        with text.on_host():
+            for gained in self._passes(base, inputs, text, is_seen):
+                if streamer is not None:
+                    tokens = torch.tensor(gained)
+                    for piece in [tokens.T] if is_whole else tokens:
+                        streamer.put(piece)
         if streamer is not None:
             streamer.end()
         ids = text.ids.to(input_ids.device)

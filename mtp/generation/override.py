@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from dataclasses import replace
 from typing import Any, Literal
 
 from torch._dynamo import OptimizedModule
@@ -26,8 +27,10 @@ _POSITIONAL = (
 class Handle:
     """Is the base's `generate` until it is disabled."""
 
-    def __init__(self, base: Any, drafting: Drafting) -> None:
-        self._base, self._drafting = base, drafting
+    def __init__(self, base: Any, drafting: Drafting, source: str | None) -> None:
+        """`source` is where the head came from, if it was we who loaded it."""
+        self._base, self._drafting, self._source = base, drafting, source
+        self._place = base.device, base.dtype
         self._earlier = vars(base).get("generate")  # the instance's own, if it had one
         self.stats: Stats | None = None  # of the call that ended last, unless that passed through
         base.generate = self
@@ -42,10 +45,18 @@ class Handle:
             if other_method(config, named):
                 self.stats = None
                 return generate(*args, **kwargs)
+            self._follow_base()
             call = Call(self._drafting, named | {"stop_strings": config.stop_strings})
             result = run(call, generate, config, args, kwargs)
         self.stats = call.stats
         return result
+
+    def _follow_base(self) -> None:
+        """A pipeline or a trainer may move or cast the base after it was enabled."""
+        place = self._base.device, self._base.dtype
+        if place != self._place and self._source is not None:
+            head = _load(self._base, self._source)
+            self._drafting, self._place = replace(self._drafting, head=head), place
 
     def disable(self) -> None:
         """Give the base its earlier `generate` back. Once that is done, do nothing."""
@@ -74,15 +85,19 @@ def enable(
             f"mtp.enable takes a transformers model with `generate`, got {type(base).__name__}; "
             "for a pipeline, pass its `model`"
         )
+    source = None
     if isinstance(head, str | os.PathLike):
-        head = _own_head(model) if head == "auto" else load_head(model, os.fspath(head))
+        source = os.fspath(head)
+        head = _load(model, source)
     drafting = checked_drafting(head, num_draft_tokens, lookup, tree_size)
     if isinstance(earlier := vars(model).get("generate"), Handle):
         earlier.disable()
-    return Handle(model, drafting)
+    return Handle(model, drafting, None if head is None else source)
 
 
-def _own_head(base: PreTrainedModel) -> Head | None:
+def _load(base: PreTrainedModel, source: str) -> Head | None:
+    if source != "auto":
+        return load_head(base, source)
     try:
         return load_head(base)
     except NoHeadError:

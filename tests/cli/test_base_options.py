@@ -1,4 +1,5 @@
 import argparse
+import json
 
 import pytest
 import torch
@@ -31,7 +32,8 @@ def test_the_options_can_be_repeated_in_a_command():
 
 def test_four_bits(ernie):
     pytest.importorskip("bitsandbytes")
-    base, _ = load_base(parse(ernie, "--load-in-4bit"))
+    with pytest.warns(UserWarning, match="leaves this model's experts"):
+        base, _ = load_base(parse(ernie, "--load-in-4bit"))
     assert base.model.layers[0].self_attn.q_proj.weight.dtype == torch.uint8
     assert main(["generate", str(ernie), "Hi", "--max-new-tokens", "4", "--load-in-4bit"]) == 0
 
@@ -113,3 +115,29 @@ def test_the_faults_of_a_saved_model_are_explained(ernie):
     tiny.edit_json(ernie / "config.json", vocab_size=256)
     with pytest.raises(ValueError, match="correct vocab_size"):
         load_base(parse(ernie))
+
+
+@pytest.mark.parametrize("way", ["auto", "inline", "file"])
+def test_a_device_map(ernie, way, tmp_path, capsys):
+    pytest.importorskip("accelerate")
+    places = {"model.embed_tokens": "disk", "lm_head": "disk", "model.layers.0": "cpu"}
+    places |= {"model.layers.1": "disk", "model.norm": "cpu", "model.rotary_emb": "cpu"}
+    (tmp_path / "map.json").write_text(json.dumps(places), "utf-8-sig")
+    given = {"auto": "auto", "inline": json.dumps(places), "file": str(tmp_path / "map.json")}[way]
+    base, _ = load_base(parse(ernie, "--device-map", given))
+    assert base.model.layers[1].self_attn.q_proj.weight.is_meta == (way != "auto")
+    command = ["generate", str(ernie), "Hi", "--max-new-tokens", "8", "--num-draft-tokens", "2"]
+    outputs = []
+    for more in ([], ["--device-map", given]):
+        assert main([*command, "--json", *more]) == 0
+        captured = capsys.readouterr()
+        assert "without drafts" not in captured.err
+        outputs.append(json.loads(captured.out))
+    assert outputs[0]["text"] == outputs[1]["text"]
+
+
+@pytest.mark.parametrize("given", ["everywhere", "{", "{}", '{"model": null}'])
+def test_a_bad_device_map(ernie, given):
+    pytest.importorskip("accelerate")
+    with pytest.raises(ValueError, match=r"--device-map (takes|must)"):
+        load_base(parse(ernie, "--device-map", given))

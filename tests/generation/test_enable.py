@@ -109,6 +109,8 @@ def test_finding_a_head(pair, tmp_path):
             handle = mtp.enable(base, head, num_draft_tokens=1, lookup=False)
         base.generate(PROMPT, max_new_tokens=4, eos_token_id=None)
         assert handle.stats.drafted_by_source["head"] > 0
+        base.bfloat16().generate(PROMPT, max_new_tokens=2)
+        assert handle._drafting.head.output.data_ptr() == base.lm_head.weight.data_ptr()
     pair[0].save_pretrained(tmp_path / "headless")
     for base in (pair[0], tiny.load_base(tmp_path / "headless")):
         with pytest.warns(UserWarning, match="no MTP head"):

@@ -250,3 +250,17 @@ def test_the_head_sees_a_prompt_that_the_base_has_read():
     assert_close(
         seen[0], base.model(out.sequences[:, :11]).last_hidden_state[0], atol=1e-4, rtol=1e-4
     )
+
+
+@pytest.mark.parametrize("target", ["fused", "general"])
+def test_another_default_device(target):
+    """The meta device stands in for a GPU. The caller's own code still gets it."""
+    (base, head), seen = tiny.guessable_model(), set()
+    options = PROMPT | {"max_new_tokens": 12}
+    options["logits_processor"] = [lambda _, scores: seen.add(torch.empty(0).device.type) or scores]
+    expected = base.generate(**options)
+    seen.clear()
+    with torch.device("meta"):
+        out = mtp.generate(bases.on_target(target, base), head, **options)
+    assert torch.equal(out.sequences, expected)
+    assert (out.stats.target, out.stats.plain_reason, seen) == (target, "", {"meta"})
