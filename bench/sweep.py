@@ -4,6 +4,7 @@ python -m bench.sweep [CLASS ...]
 """
 
 import argparse
+import inspect
 import sys
 import warnings
 from collections import Counter
@@ -46,19 +47,27 @@ def text_requests() -> dict[str, dict[str, Any]]:
     }
 
 
-def image_requests(config: Any) -> Iterator[dict[str, Any]]:
+def image_requests(base: Any) -> Iterator[dict[str, Any]]:
     """Try the usual ways of giving an image of 4 by 4 patches, for lack of a processor."""
-    vision, generator = getattr(config, "vision_config", None), torch.Generator().manual_seed(0)
+    vision, generator = (
+        getattr(base.config, "vision_config", None),
+        torch.Generator().manual_seed(0),
+    )
     if type(patch := getattr(vision, "patch_size", None)) is not int:
         return
-    token = getattr(config, "image_token_id", None) or _WORDS[0]
-    whole = {"pixel_values": torch.randn(1, 3, 4 * patch, 4 * patch, generator=generator)}
-    size = 3 * getattr(vision, "temporal_patch_size", 1) * patch**2
-    patches = {"pixel_values": torch.randn(16, size, generator=generator)}
-    patches["image_grid_thw"] = torch.tensor([[1, 4, 4]])
-    for count, types, pixels in product(
-        (4, 16, 17), ("mm_token_type_ids", "token_type_ids", None), (patches, whole)
-    ):
+    token = getattr(base.config, "image_token_id", None) or _WORDS[0]
+    side, size = 4 * patch, 3 * getattr(vision, "temporal_patch_size", 1) * patch**2
+    whole, sizes = torch.randn(1, 3, side, side, generator=generator), torch.tensor([[side, side]])
+    patches = torch.randn(16, size, generator=generator)
+    layouts = [
+        {"pixel_values": patches, "image_grid_thw": torch.tensor([[1, 4, 4]])},
+        {"pixel_values": whole},
+        {"pixel_values": whole[None]},
+        {"pixel_values": whole, "image_sizes": sizes},
+    ]
+    taken = inspect.signature(base.forward).parameters
+    kinds = [name for name in ("mm_token_type_ids", "token_type_ids") if name in taken]
+    for pixels, count, types in product(layouts, (4, 16, 17), [*kinds, None]):
         ids = torch.tensor([[*_WORDS, *[token] * count, *_WORDS, *_WORDS[::-1]]])
         marks = {types: (ids == token).long()} if types else {}
         yield {"input_ids": ids, "attention_mask": torch.ones_like(ids), **pixels, **marks}
@@ -109,7 +118,7 @@ def outcome(name: str, **settings: Any) -> tuple[str, dict[str, str]]:
     except Exception as error:
         return UNBUILT, {type(error).__name__: first_line(error)}
     reasons, failures = {}, {}
-    images = (("an image", request) for request in image_requests(base.config))
+    images = (("an image", request) for request in image_requests(base))
     for kind, request in chain(text_requests().items(), images):
         if kind in reasons:
             break

@@ -45,6 +45,7 @@ _OWN = {
     "bailing_hybrid": {"num_expert_group": 1},
     "bamba": {"attn_layer_indices": [1, 3]},
     "big_bird": {"attention_type": "original_full"},  # Or its first call rebuilds its layers.
+    "blip-2": {"image_token_index": VOCAB - 1},
     "granitemoehybrid": {"layer_types": _HYBRID},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
