@@ -16,6 +16,7 @@ from mtp.target.general import Abilities, GeneralTarget
 from mtp.target.interface import UndraftableError
 from mtp.target.layers import strange_part
 from mtp.target.prompts import Compilation, PromptBatch
+from mtp.target.runner import attention_windows
 from mtp.target.stock import LIBRARIES, foreign_hooks, home_of
 from mtp.target.view import eager_view
 
@@ -60,6 +61,9 @@ class Verdicts:
             attention := config._attn_implementation or "eager"
         ) not in ALL_MASK_ATTENTION_FUNCTIONS:
             raise UndraftableError(f"transformers makes no mask for the attention {attention!r}")
+        is_unplaced = batch > 1 and prompt.positions is None and attention_windows(base)
+        if is_unplaced and base.dtype.itemsize < 4:  # Rounding would hide a fault from the trial.
+            raise UndraftableError("the base is in half precision and takes no `position_ids`")
         if any(map(_drops_out, base.modules())):
             raise UndraftableError("the base is in training mode, with dropout; call base.eval()")
         wrapping, is_row_blind = _wrapping(base)

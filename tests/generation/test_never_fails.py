@@ -264,3 +264,8 @@ def test_another_default_device(target):
         out = mtp.generate(bases.on_target(target, base), head, **options)
     assert torch.equal(out.sequences, expected)
     assert (out.stats.target, out.stats.plain_reason, seen) == (target, "", {"meta"})
+
+
+def test_a_batch_without_positions_is_plain_in_half_precision():
+    base = sweep.build("BloomForCausalLM").bfloat16()
+    decode_both_ways(base, None, lambda: padded([3, 6]) | {"max_new_tokens": 4}, "position_ids")
