@@ -1,4 +1,4 @@
-"""Streaming an answer to the terminal, and reporting its speed."""
+"""Answering a prompt in the terminal, and saying what drafting gained."""
 
 import argparse
 import json
@@ -10,70 +10,94 @@ from typing import Any
 
 import torch
 from rich.console import Console
-from rich.style import Style
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from mtp.cli.models import Models
-from mtp.cli.options import generate_options
+from mtp.cli.options import drafting_options, generate_options
+from mtp.cli.streamer import ColourStreamer, decode
+from mtp.data import chat
 from mtp.draft.step import describe_step
-from mtp.evaluate.prompts import context_length, encode
+from mtp.engine.stats import Stats
 from mtp.evaluate.text import describe_target, printable
 from mtp.generation.api import Output, generate
 from mtp.head.module import Head
+from mtp.target.runner import context_length, input_device
 
-_DRAFT_STYLE = Style(color="green")
 _FORMAT_VERSION = 1
-
-
-class ColourStreamer:
-    """Prints tokens as they come. All but the last of a pass's tokens were drafts."""
-
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, console: Console) -> None:
-        self._tokenizer, self._console = tokenizer, console
-        self._tokens: list[int] | None = None
-        self._printed = 0
-
-    def put(self, ids: Tensor) -> None:
-        if self._tokens is None:  # The first call holds the prompt.
-            self._tokens = []
-            return
-        new = ids.flatten().tolist()
-        for count, token in enumerate(new, start=1):
-            self._tokens.append(token)
-            # A character may be spread over several tokens.
-            self._print(self._text().rstrip("\N{REPLACEMENT CHARACTER}"), count < len(new))
-
-    def end(self) -> None:
-        self._print(self._text() + "\n", is_draft=False)
-
-    def _text(self) -> str:
-        return _decode(self._tokenizer, self._tokens or [])
-
-    def _print(self, text: str, is_draft: bool) -> None:
-        piece, self._printed = text[self._printed :], max(self._printed, len(text))
-        # Settings such as TTY_COMPATIBLE=0 turn rich's styles off on what is still a terminal.
-        if self._console.is_terminal or self._console.file.isatty():
-            piece = printable(piece)
-        if is_draft and self._console.is_terminal and not self._console.no_color:
-            piece = _DRAFT_STYLE.render(piece)
-        print(piece, end="", file=self._console.file, flush=True)
 
 
 def encode_prompt(
     tokenizer: PreTrainedTokenizerBase, prompt: str, system: str | None = None, raw: bool = False
 ) -> Tensor:
     """Return [1, seq] token ids: a user's turn for a chat model, and otherwise plain text."""
-    turns = {"user": prompt} if system is None else {"system": system, "user": prompt}
-    try:
-        "".join(turns.values()).encode()
-    except UnicodeEncodeError as error:
-        raise ValueError("the prompt is not valid UTF-8; convert it, with iconv say") from error
+    return torch.tensor(
+        [chat.encode_prompt(tokenizer, _turns(tokenizer, prompt, system, raw), raw=raw)]
+    )
+
+
+def _turns(
+    tokenizer: PreTrainedTokenizerBase, prompt: str, system: str | None, raw: bool
+) -> list[dict[str, str]]:
     if system is not None and (raw or tokenizer.chat_template is None):
         cause = "--raw uses" if raw else "this model has"
         raise ValueError(f"{cause} no chat template to hold --system; put its text in the prompt")
-    messages = [{"role": role, "content": content} for role, content in turns.items()]
-    return torch.tensor([encode(tokenizer, messages, raw)], dtype=torch.long)
+    turns = {"user": prompt} if system is None else {"system": system, "user": prompt}
+    return [{"role": role, "content": content} for role, content in turns.items()]
+
+
+def fitting_prompt(
+    base: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    messages: list[dict[str, str]],
+    arguments: argparse.Namespace,
+    remedy: str,
+) -> tuple[list[int], int]:
+    """Return the prompt's tokens, and how many new ones the context and the arguments allow."""
+    try:
+        "".join(message["content"] for message in messages).encode()
+    except UnicodeEncodeError as error:
+        raise ValueError("the prompt is not valid UTF-8; convert it, with iconv say") from error
+    context, wanted = context_length(base), arguments.max_new_tokens
+    longest, raw = context - 1, getattr(arguments, "raw", False)
+    ids = chat.encode_prompt(tokenizer, messages, raw=raw, limit=longest)
+    if ids is None:
+        raise ValueError(f"the prompt has over {longest} tokens, the most that fit; {remedy}")
+    if not ids:
+        raise ValueError("the prompt has no tokens; give some text")
+    room = min(wanted, context - len(ids))
+    if room < wanted:
+        warnings.warn(f"The model's context leaves room for only {room} new tokens.", stacklevel=1)
+    return ids, room
+
+
+def notes_console(quiet: bool = False) -> Console:
+    return Console(stderr=True, highlight=False, markup=False, soft_wrap=True, quiet=quiet)
+
+
+def describe_gain(stats: Stats, seconds: float) -> str:
+    """Passes are what drafts save. Only a run of both tells the gain in time."""
+    speed = _speed(stats.new_tokens, seconds)
+    if stats.passes >= stats.new_tokens:
+        return f"{speed}. No draft was accepted, so each took a pass of the model."
+    return (
+        f"{speed}. The model ran {stats.passes} times in place of {stats.new_tokens}, and wrote "
+        "its own text."
+    )
+
+
+def describe_drafting(
+    stats: Stats, head: Head | None, arguments: argparse.Namespace, seed: int
+) -> str:
+    sizes = arguments.num_draft_tokens, arguments.tree_size
+    if 0 in sizes or (head is None and arguments.no_lookup):
+        drafting = "no drafts"
+    else:
+        drafting = f"drafted with {describe_step(head) if head else 'lookup alone'}"
+    seeded = f"; seed {seed}" if generate_options(arguments)["do_sample"] else ""
+    target = printable(describe_target(stats.target, stats.target_reason))
+    rate = f"Tokens came at {stats.tokens_per_pass:.2f} per pass"
+    return f"{rate}; {drafting}{seeded}. The base ran on {target}."
 
 
 class Answer:
@@ -82,25 +106,18 @@ class Answer:
     def __init__(self, models: Models, prompt: str, arguments: argparse.Namespace) -> None:
         base, tokenizer = models.ours, models.tokenizer
         self._models, self._tokenizer, self._arguments = models, tokenizer, arguments
-        ids = encode_prompt(tokenizer, prompt, arguments.system, arguments.raw)
-        self._ids, length, limit = ids.to(base.device), ids.shape[1], arguments.max_new_tokens
-        context = context_length(base) or length + limit
-        if not 0 < length < context:
-            raise ValueError(f"the prompt has {length} tokens; give one of 1 to {context - 1}")
-        if limit > context - length:
-            room = f"The model's context leaves room for only {context - length} new tokens."
-            warnings.warn(room, stacklevel=1)
-        self._options = generate_options(arguments) | {
+        messages = _turns(tokenizer, prompt, arguments.system, arguments.raw)
+        ids, room = fitting_prompt(base, tokenizer, messages, arguments, "give a shorter one")
+        self._ids = torch.tensor([ids], device=input_device(base))
+        self._options: dict[str, Any] = generate_options(arguments) | {
             "attention_mask": torch.ones_like(self._ids),
-            "max_new_tokens": min(limit, context - length),
+            "max_new_tokens": room,
             "tokenizer": tokenizer,  # For stop strings, which a generation config may hold too.
         }
         if arguments.stop:
             self._options["stop_strings"] = arguments.stop
         self._seed = secrets.randbits(32) if arguments.seed is None else arguments.seed
-        self._notes = Console(
-            stderr=True, highlight=False, markup=False, soft_wrap=True, quiet=arguments.json
-        )
+        self._notes = notes_console(quiet=arguments.json)
 
     def show(self, head: Head | None) -> None:
         plain = self._plain(head) if self._arguments.compare else None
@@ -129,12 +146,12 @@ class Answer:
         # Neither side should be timed while weights page in or kernels compile.
         warm_up = self._options | {"max_new_tokens": min(16, self._options["max_new_tokens"])}
         self._generate(head, warm_up)
-        base.generate(self._ids, **warm_up)
+        type(base).generate(base, self._ids, **warm_up)
 
         self._notes.print("Plain decoding", style="bold")
         options, start = self._start()
-        answer = self._answer(base.generate(self._ids, **options), start)
-        self._notes.print(f"{_speed(answer)}\n", style="dim")
+        answer = self._answer(type(base).generate(base, self._ids, **options), start)
+        self._notes.print(f"{_speed(len(answer['token_ids']), answer['seconds'])}.\n", style="dim")
         title = "With the MTP head" if head else "With fused-mtp and no head"
         self._notes.print(f"{title} (accepted drafts in green)", style="bold")
         return answer
@@ -143,27 +160,17 @@ class Answer:
         options, start = self._start()
         out = self._generate(head, options)
         answer = self._answer(out.sequences, start)
-        seed = f"; seed {self._seed}" if self._options["do_sample"] else ""
-        target = printable(describe_target(out.stats.target, out.stats.target_reason))
-        self._notes.print(
-            f"{_speed(answer)}, {out.stats.tokens_per_pass:.2f} per pass; "
-            f"{self._drafting(head)}{seed}\nThe base ran on {target}.",
-            style="dim",
-        )
+        hint = "" if self._arguments.compare else " --compare times plain decoding too."
+        self._notes.print(describe_gain(out.stats, answer["seconds"]) + hint, style="dim")
+        how = describe_drafting(out.stats, head, self._arguments, self._seed)
+        self._notes.print(how, style="dim")
         return answer | {
             "stats": asdict(out.stats) | {"tokens_per_pass": out.stats.tokens_per_pass}
         }
 
-    def _drafting(self, head: Head | None) -> str:
-        sizes = self._arguments.num_draft_tokens, self._arguments.tree_size
-        if 0 in sizes or (head is None and self._arguments.no_lookup):
-            return "no drafts"
-        return f"drafted with {describe_step(head) if head else 'lookup alone'}"
-
     def _generate(self, head: Head | None, options: dict[str, Any]) -> Output:
-        depth, lookup = self._arguments.num_draft_tokens, not self._arguments.no_lookup
-        options = options | {"tree_size": self._arguments.tree_size}
-        return generate(self._models.ours, head, self._ids, depth, lookup, **options)
+        drafting = drafting_options(self._arguments)
+        return generate(self._models.ours, head, self._ids, **drafting, **options)
 
     def _start(self) -> tuple[dict[str, Any], float]:
         """Seed a timed run, and return its arguments and the time."""
@@ -175,18 +182,12 @@ class Answer:
         tokens = sequences[0, self._ids.shape[1] :].tolist()
         seconds = time.perf_counter() - start
         return {
-            "text": _decode(self._tokenizer, tokens),
+            "text": decode(self._tokenizer, tokens),
             "token_ids": tokens,
             "seconds": seconds,
             "tokens_per_second": len(tokens) / seconds,
         }
 
 
-def _speed(answer: dict[str, Any]) -> str:
-    return f"{len(answer['token_ids'])} tokens, {answer['tokens_per_second']:.1f} per second"
-
-
-def _decode(tokenizer: PreTrainedTokenizerBase, tokens: list[int]) -> str:
-    return str(
-        tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-    )
+def _speed(tokens: int, seconds: float) -> str:
+    return f"{tokens} token{'s' * (tokens != 1)}, {tokens / seconds:.1f} per second"

@@ -1,13 +1,15 @@
 import io
 import os
+import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
-import torch
-from rich.console import Console
+from huggingface_hub import constants
+from transformers import PreTrainedTokenizerBase
 
-from mtp.cli.answer import ColourStreamer, encode_prompt
+from mtp.cli.answer import encode_prompt
 from mtp.cli.main import main
 from tests import tiny
 
@@ -19,8 +21,8 @@ def model(tmp_path):
     return str(tmp_path / "model")
 
 
-def python(*arguments, **environment):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | environment
+def python(*arguments):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     return subprocess.run(
         [sys.executable, *arguments], capture_output=True, text=True, env=environment, check=False
     )
@@ -48,6 +50,7 @@ def test_train_and_then_generate(model, tmp_path, capsys):
     out, notes = capsys.readouterr()
     assert out == 2 * (tokenizer.decode(new, skip_special_tokens=True) + "\n")
     assert "The texts are equal" in notes
+    assert re.search(r"12 tokens, .* The model ran \d+ times in place of 12|No draft was", notes)
     assert "per pass; drafted with the compiled kernels on cpu" in notes
 
 
@@ -65,18 +68,66 @@ def test_expected_failures_are_one_line(model, tmp_path, capsys):
         assert message in line
 
 
-def test_no_network_is_one_line(tmp_path):
-    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
-    done = python("-m", "mtp", "generate", tiny.REAL_MODEL, "Hi", **offline)
-    assert done.returncode == 1
-    (line,) = done.stderr.splitlines()
+def test_no_network_is_one_line(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    assert main(["generate", tiny.REAL_MODEL, "Hi"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
     assert "the hub can't be reached" in line
 
 
-def test_colours_drafts_and_never_splits_a_character_or_steers_the_terminal():
-    tokenizer, screen = tiny.byte_tokenizer(), io.StringIO()
-    streamer = ColourStreamer(tokenizer, Console(file=screen, force_terminal=True, no_color=False))
-    for text in ("prompt", "a", "bé", "\x1b"):
-        streamer.put(torch.tensor([tokenizer.encode(text)]))
-    streamer.end()
-    assert screen.getvalue() == "a\x1b[32mb\x1b[0mé\N{REPLACEMENT CHARACTER}\n"
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--num-draft-tokens", "1000000000"],
+        ["--tree-size", "256"],
+        ["--temperature", "1e-45"],
+        ["--temperature", "1e39"],
+        ["--repetition-penalty", "1e-45"],
+    ],
+)
+def test_a_number_past_its_limit_is_refused_before_the_model_loads(words, capsys):
+    with pytest.raises(SystemExit):
+        main(["generate", "./no model", "Hi", *words])
+    assert re.search(r"expected .* from \S+ to \d", capsys.readouterr().err)
+
+
+def test_the_limits_themselves_work(guessable):
+    for words in (
+        ["--temperature", "1e-30", "--repetition-penalty", "1e-3"],
+        ["--temperature", "1e30", "--repetition-penalty", "1e3", "--top-k", "9" * 30],
+        ["--num-draft-tokens", "1024"],
+    ):
+        assert (
+            main(["generate", *guessable, "Hi", "--max-new-tokens", "6", "--compare", *words]) == 0
+        )
+
+
+def test_endless_input_is_refused_and_a_long_one_is_not_all_tokenised(
+    guessable, monkeypatch, capsys
+):
+    class Endless(io.RawIOBase):
+        def read(self, size):
+            return b"y" * size
+
+    monkeypatch.setattr("sys.stdin", SimpleNamespace(buffer=Endless()))
+    assert main(["generate", "./no model", "-"]) == 1
+    assert "over 16,777,216 characters" in capsys.readouterr().err
+
+    lengths, encode = [], PreTrainedTokenizerBase.encode
+    monkeypatch.setattr(
+        PreTrainedTokenizerBase,
+        "encode",
+        lambda self, text, **options: lengths.append(len(text)) or encode(self, text, **options),
+    )
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"y" * 2**22)))
+    assert main(["generate", *guessable, "-"]) == 1
+    assert "over 1023 tokens" in capsys.readouterr().err
+    assert 0 < sum(lengths) < 2**15
+
+
+def test_version(capsys, monkeypatch):
+    monkeypatch.setattr("mtp.cli.main.version", {"fused-mtp": "1.2.3"}.get)
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == "fused-mtp 1.2.3\n"
