@@ -8,10 +8,10 @@ import warnings
 from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 
-from mtp.cli import eval, extract, generate, graft, inspect, train, vllm_config
+from mtp.cli import bundle, chat, eval, extract, generate, graft, inspect, serve, train, vllm_config
 from mtp.evaluate.text import printable
 
-_COMMANDS = (generate, eval, train, inspect, extract, graft, vllm_config)
+_COMMANDS = (generate, chat, serve, eval, train, bundle, inspect, extract, graft, vllm_config)
 
 
 class _Version(argparse.Action):

@@ -1,0 +1,48 @@
+"""`mtp bundle`."""
+
+import argparse
+import shlex
+
+from mtp.cli.options import DTYPES, Commands, add_head_option, add_model_options, add_out_option
+
+
+def add_parser(commands: Commands) -> None:
+    summary = "write a model and its head as one folder, to hand to others"
+    parser = commands.add_parser("bundle", help=summary, description=summary)
+    add_model_options(parser)
+    add_head_option(parser)
+    add_out_option(parser)
+    parser.add_argument(
+        "--dtype", choices=DTYPES, help="what an adapter is merged in (default: its base's type)"
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from mtp.bundle.card import bundle_card
+    from mtp.bundle.entry import HOOK, HOOK_FILE
+    from mtp.checkpoint.finding import BUNDLED_HEAD
+    from mtp.checkpoint.reading import read_layout
+    from mtp.cli.head import how_to_train
+    from mtp.cli.whole_model import WholeModel, check_fit
+    from mtp.files import write_text, writing
+    from mtp.head.sharing import CARD_FILE, write_shared
+
+    with writing(arguments.out, "new folder") as folder:
+        model = WholeModel(arguments)
+        if arguments.dtype and not model.is_adapter:
+            raise ValueError("--dtype is for an adapter, and a whole model is copied; leave it out")
+        if (layout := model.head()) is None:
+            untyped = argparse.Namespace(**vars(arguments) | {"dtype": None})
+            raise ValueError(f"{arguments.model} has no MTP head; {how_to_train(untyped)}")
+        head = read_layout(layout)
+        model.write(folder, arguments.dtype or "auto")
+        check_fit(layout, folder)
+        write_shared(folder / BUNDLED_HEAD, head.config, head.state, head.draft_vocab)
+        write_text(folder / HOOK_FILE, HOOK)
+        has_code = model.code_request is not None
+        write_text(folder / CARD_FILE, bundle_card(model.base, model.is_adapter, has_code))
+    out = shlex.quote(str(arguments.out))
+    print(f"Saved the {'merged ' * model.is_adapter}model and its head in {arguments.out}.")
+    print(f"Serve it with:\nmtp serve {out}{' --trust-remote-code' * has_code}")
+    print(f"Share it with:\nhf upload OWNER/NAME {out}")

@@ -1,0 +1,78 @@
+"""The model that `mtp bundle` and `mtp serve` put in a folder, and its head."""
+
+import argparse
+import warnings
+from pathlib import Path
+
+from mtp.bundle import model_files
+from mtp.bundle.entry import HOOK_FILE
+from mtp.bundle.merging import merge_adapter
+from mtp.checkpoint.files import Checkpoint
+from mtp.checkpoint.finding import BUNDLED_HEAD, find_head
+from mtp.checkpoint.layout import Layout, NoHeadError
+from mtp.checkpoint.loading import check_base
+from mtp.checkpoint.location import ADAPTER_FILE
+from mtp.checkpoint.reading import stored_embeddings
+from mtp.checkpoint.settings import declared_layers, text_settings
+from mtp.cli.base_model import checkpoints, load_base
+from mtp.head.folder import CONFIG_FILE
+
+
+class WholeModel:
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self._arguments = arguments
+        named, self.base = checkpoints(arguments)
+        self.is_adapter = named.folder.has(ADAPTER_FILE)
+        if self.is_adapter and "quantization_config" in self.base.config:
+            raise ValueError(
+                f"an adapter can't be merged into {self.base.source}, which is quantised; name the "
+                f"unquantised model as base_model_name_or_path in {ADAPTER_FILE}"
+            )
+        tokenizer = model_files.tokenizer_files(named)
+        if not tokenizer.keys() & {"tokenizer_config.json", "tokenizer.json"}:
+            tokenizer = model_files.tokenizer_files(self.base)
+        if not tokenizer:
+            raise ValueError(
+                f"{named.source} has no tokenizer; copy the model's files for it there"
+            )
+        self._small_files = model_files.setting_files(self.base) | tokenizer
+        self.code_request = model_files.code_request(self._small_files)
+        has = self.base.folder.has
+        if has(HOOK_FILE) and not has(f"{BUNDLED_HEAD}/{CONFIG_FILE}"):
+            warnings.warn(f"The model's own {HOOK_FILE} gives way to ours.", stacklevel=1)
+
+    def head(self) -> Layout | None:
+        """Return None only if no head was named, and the model neither has nor promises one."""
+        arguments = self._arguments
+        if arguments.head is not None:
+            return find_head(arguments.head)
+        model_files.fetch_weights(self.base)  # A model whose head we ship is known by them.
+        try:
+            return find_head(arguments.model, arguments.revision)
+        except NoHeadError:
+            if declared_layers(self.base.config):
+                raise
+            return None
+
+    def write(self, folder: Path, merged_dtype: str, as_links: bool = False) -> None:
+        """Fill an empty folder. An adapter is merged, in `merged_dtype`."""
+        small_files = dict(self._small_files)
+        if self.is_adapter:
+            placing = {"device": "cpu", "device_map": None, "load_in_4bit": False}
+            options = vars(self._arguments) | placing | {"dtype": merged_dtype}
+            base, _ = load_base(argparse.Namespace(**options))
+            merge_adapter(base)
+            base.save_pretrained(folder)
+            del small_files[CONFIG_FILE]
+        else:
+            model_files.place(model_files.fetch_weights(self.base), folder, as_links)
+        model_files.place(small_files, folder)
+        model_files.drop_local_paths(folder)
+
+
+def check_fit(head: Layout, folder: Path) -> None:
+    """Make `load_head`'s checks of the model in `folder`, without loading it."""
+    model = Checkpoint(folder)
+    hidden_size = text_settings(model.config).get("hidden_size", head.config.hidden_size)
+    if (embeddings := stored_embeddings(model, model.listed, hidden_size)) is not None:
+        check_base(head, embeddings, embeddings)
