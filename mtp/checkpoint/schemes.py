@@ -42,10 +42,6 @@ def head_tensors(tensors: Collection[str]) -> dict[str, Names]:
     return found
 
 
-def scheme_of(name: str) -> Names | None:
-    return head_tensors([name]).get(name)
-
-
 def family_with(tensors: dict[str, Names], model_type: str) -> Family | None:
     """Return the family of these `head_tensors`, if it is one that we can run."""
     fitting = [

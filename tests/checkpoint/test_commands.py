@@ -14,6 +14,7 @@ from mtp.checkpoint import formats
 from mtp.checkpoint.reading import read_head
 from mtp.cli.main import main
 from tests import families, tiny
+from tests.bases import needs_recurrent_history
 from tests.checkpoint import variants
 from tests.checkpoint.variants import DOWN, assert_same_logits
 
@@ -92,6 +93,7 @@ def test_extract_counts_a_draft_vocabulary(clean, tmp_path, capsys):
         assert head.config.draft_int8
 
 
+@needs_recurrent_history
 def test_extract_chooses_a_draft_vocabulary_from_the_models_own_text(tmp_path, capsys):
     saved, favoured = families.save(tmp_path / "qwen", "Qwen3.5"), list(range(100, 260, 8))
     tensors = load_file(saved.folder / "model.safetensors")

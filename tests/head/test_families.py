@@ -9,11 +9,14 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import mtp
+from mtp.checkpoint.extracting import extract_head
 from mtp.cli.main import main
 from mtp.draft.levels import Entries, Levels, Picking
 from mtp.draft.step import FusedStep, path_of
-from mtp.train.unroll import Chains
+from mtp.train.objective.unroll import Chains
 from tests import families, tiny
+from tests.bases import needs_recurrent_history
+from tests.checkpoint import variants
 
 IDS, HIDDEN = tiny.random_ids(2, 9), 2 * tiny.random_hidden(2, 9)
 
@@ -26,6 +29,10 @@ def checkpoints(tmp_path_factory):
 @pytest.fixture(params=families.FAMILIES)
 def saved(request, checkpoints):
     return checkpoints[request.param]
+
+
+def decoded(names):
+    return [pytest.param(n, marks=[needs_recurrent_history] * ("Qwen" in n)) for n in names]
 
 
 def assert_logits_match(head, saved):
@@ -67,7 +74,9 @@ def test_three_steps_on_triton(checkpoints, family, triton_device):
     assert_tree_matches(mtp.load_head(base, backend="triton"), checkpoints[family])
 
 
-def test_accepted_lengths_are_the_references(saved):
+@pytest.mark.parametrize("family", decoded(families.FAMILIES))
+def test_accepted_lengths_are_the_references(checkpoints, family):
+    saved = checkpoints[family]
     prompt, base = tiny.random_ids(1, 9), saved.base
     out = mtp.generate(base, mtp.load_head(base), prompt, 3, lookup=False, max_new_tokens=28)
     assert torch.equal(out.sequences, base.generate(prompt, max_new_tokens=28))
@@ -84,7 +93,7 @@ def test_accepted_lengths_are_the_references(saved):
     assert (out.stats.passes, out.stats.accepted) == (passes, accepted)
 
 
-@pytest.mark.parametrize("family", ["Qwen3.5", "GLM-4.5", "DeepSeek-V3"])
+@pytest.mark.parametrize("family", decoded(["Qwen3.5", "GLM-4.5", "DeepSeek-V3"]))
 def test_a_padded_batch_with_trees_and_lookup(checkpoints, family):
     base, mask = checkpoints[family].base, (torch.arange(9) >= torch.tensor([[5], [0]])).long()
     options = {"attention_mask": mask, "max_new_tokens": 14, "pad_token_id": 0}
@@ -142,6 +151,21 @@ def test_the_head_of_an_image_text_model(checkpoints, family, tmp_path):
     assert main(["graft", *paths[:2], "--out", paths[2]]) == 0
     config = json.loads((tmp_path / "whole/config.json").read_text())
     assert config["text_config"]["mtp_num_hidden_layers"] == 1
+
+
+@pytest.mark.parametrize("family", ["Qwen3-Next", "GLM-4.5", "DeepSeek-V3"])
+def test_a_config_as_older_releases_spell_it(checkpoints, family, tmp_path):
+    saved = checkpoints[family]
+    config = json.loads((saved.folder / "config.json").read_text())
+    rope = config.pop("rope_parameters")
+    config |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    kind = rope.pop("rope_type")
+    config["rope_scaling"] = {"type": kind, **rope, "factor": 4} if kind == "yarn" else None
+    for derived in ("layer_types", "qk_head_dim", "head_dim" * (family == "DeepSeek-V3")):
+        config.pop(derived, None)
+    variants.write(tmp_path / "old", config, saved.head_tensors, "sharded")
+    extract_head(tmp_path / "old", tmp_path / "head")
+    assert_logits_match(mtp.load_head(saved.base, tmp_path / "head"), saved)
 
 
 def test_experts_stored_as_one_stack(checkpoints, tmp_path):

@@ -13,7 +13,8 @@ def test_stores_ernies_tensors_and_no_embeddings(tmp_path):
     head.save_pretrained(tmp_path / "head")
     expected = tiny.head_tensors(2) | {"model.norm.weight": tensors["model.norm.weight"]}
     torch.testing.assert_close(load_file(tmp_path / "head/model.safetensors"), expected)
-    assert json.loads((tmp_path / "head/config.json").read_text())["format_version"] == 1
+    stored = json.loads((tmp_path / "head/config.json").read_text())
+    assert (stored["format_version"], "hidden_before_norm" in stored) == (1, False)
 
 
 def test_a_saved_head_comes_back_whole(tmp_path):
