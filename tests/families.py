@@ -134,11 +134,12 @@ class Saved:
         return chosen, confidence
 
 
-def _model(family, layers):
+def _model(family, layers, recurrent):
     model_type, settings = FAMILIES[family]
     settings = tiny.SHAPE | copy.deepcopy(settings) | {"num_hidden_layers": layers}
     if "qwen" in model_type:
-        settings["layer_types"] = ["linear_attention"] + ["full_attention"] * (layers - 1)
+        first = "linear_attention" if recurrent else "full_attention"
+        settings["layer_types"] = [first] + ["full_attention"] * (layers - 1)
     tokens = {"bos_token_id": 1, "eos_token_id": None, "pad_token_id": None}
     config = AutoConfig.for_model(model_type, **settings, **tokens, initializer_range=0.06)
     options = {"attn_implementation": "eager"} if layers > 2 else {}
@@ -146,10 +147,10 @@ def _model(family, layers):
 
 
 @torch.no_grad()
-def save(folder, family):
+def save(folder, family, recurrent=True):
     """Write a base that mostly follows its last token, with a head that roughly knows that rule."""
     torch.manual_seed(0)
-    base, deeper = _model(family, 2), _model(family, 3)
+    base, deeper = _model(family, 2, recurrent), _model(family, 3, recurrent)
     base.get_input_embeddings().weight.normal_(std=2)
     reference = Reference(deeper)
     for name, tensor in reference.state_dict().items():

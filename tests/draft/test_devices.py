@@ -103,3 +103,8 @@ def test_auto_takes_triton_only_where_it_runs(monkeypatch, recwarn, capability, 
     finally:
         backend.triton_failure.cache_clear()
     assert [message in str(warning.message) for warning in recwarn] == [True] * bool(message)
+
+
+@pytest.mark.gpu
+def test_triton_passes_its_trial_on_a_real_gpu():
+    assert backend.triton_failure(torch.device("cuda", 0)) is None

@@ -23,14 +23,14 @@ def register_option(registers: int | None) -> dict[str, int]:
 
 
 @triton.jit
-def empty_kernel():
+def empty_kernel(unused):
     pass
 
 
 def launch_nothing(device: torch.device) -> None:
     """Go through all that a first launch needs, of which the C compiler is most often absent."""
     with torch.cuda.device(device):
-        empty_kernel[(1,)]()
+        empty_kernel[(1,)](0)
 
 
 @triton.jit
