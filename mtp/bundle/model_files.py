@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -54,9 +53,8 @@ def setting_files(checkpoint: Checkpoint) -> dict[str, Path]:
 def code_request(files: dict[str, Path]) -> str | None:
     """Name a file that makes transformers run Python code when it is told to trust the model."""
     for name, path in files.items():
-        with suppress(ValueError, RecursionError):  # Then transformers can't read it either.
-            if name.endswith(".json") and any(_auto_maps(json.loads(path.read_bytes()))):
-                return name
+        if name.lower().endswith(".json") and any(_auto_maps(read_json(path))):
+            return name
     return None
 
 
