@@ -2,22 +2,82 @@
 
 import argparse
 import json
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
 
 from mtp.cli.options import Commands, at_least
+from mtp.limits import MAX_DRAFT_TOKENS
 from mtp.vllm_plugin import speculative_config
+from mtp.vllm_plugin.schedule import best_schedule, with_schedule
+
+_MOST_PROMPTS = 1024
 
 
 def add_parser(commands: Commands) -> None:
     summary = "print the JSON for vLLM's --speculative-config"
     parser = commands.add_parser("vllm-config", help=summary, description=summary)
     parser.add_argument("model", metavar="MODEL", help="the model to serve: hub id or folder")
-    parser.add_argument("--head", help="a head folder (default: the one we ship for MODEL)")
     parser.add_argument(
-        "--num-draft-tokens", type=at_least(1), default=3, metavar="N", help="default: 3"
+        "--head", help="a head folder or checkpoint (default: the model's own, or one we ship)"
     )
+    depth = parser.add_mutually_exclusive_group()
+    depth.add_argument(
+        "--num-draft-tokens",
+        type=at_least(1, MAX_DRAFT_TOKENS),
+        metavar="N",
+        help="the same at any load (default: 3 on a GPU; on a CPU, fewer as the load grows)",
+    )
+    depth.add_argument(
+        "--tune", action="store_true", help="start an engine, and measure the drafts for each load"
+    )
+    add = parser.add_argument_group("with --tune").add_argument
+    add("--prompts", type=Path, metavar="FILE", help="text, CSV or JSON lines (default: built in)")
+    add("--temperature", type=float, metavar="T", help="that of your requests (default: 0)")
+    add("--engine-args", type=_json_object, metavar="JSON", help="your arguments for vllm.LLM")
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    settings = speculative_config(arguments.model, arguments.head, arguments.num_draft_tokens)
-    print(json.dumps(settings, ensure_ascii=False))
+    for name in ("prompts", "temperature", "engine_args"):
+        if getattr(arguments, name) is not None and not arguments.tune:
+            raise ValueError(f"--{name.replace('_', '-')} is only for tuning; add --tune")
+    if not 0 <= (arguments.temperature or 0) <= 2:
+        raise ValueError(f"vLLM takes a --temperature from 0 to 2, got {arguments.temperature}")
+    config = speculative_config(arguments.model, arguments.head, arguments.num_draft_tokens)
+    if arguments.tune:
+        config = _tuned(arguments, config)
+    print(json.dumps(config, ensure_ascii=False))
+
+
+def _tuned(arguments: argparse.Namespace, config: dict[str, Any]) -> dict[str, Any]:
+    from mtp.evaluate.prompts import read_prompts, sample
+    from mtp.vllm_plugin.tuning import measure
+
+    prompts = sample(read_prompts(arguments.prompts), _MOST_PROMPTS)
+    options = arguments.engine_args or {}, arguments.temperature or 0.0
+    measured = measure(arguments.model, config, prompts, *options)
+    schedule = best_schedule(measured.seconds, measured.tokens_per_pass)
+    lines = ["Requests  Drafts  Tokens per pass  Decoding, against no drafts"]
+    for size, seconds in measured.seconds.items():
+        drafts = next(drafts for low, high, drafts in schedule if low <= size <= high)
+        tokens = measured.tokens_per_pass[drafts]
+        lines.append(
+            f"{size:8}{drafts:8}{tokens:17.2f}  {tokens * seconds[0] / seconds[drafts]:.2f}x"
+        )
+    print(*lines, sep="\n", file=sys.stderr)
+    if not any(drafts for *_, drafts in schedule):
+        warnings.warn("Drafts paid at no load, so serve this model without a head.", stacklevel=1)
+    return with_schedule(config, schedule)
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (RecursionError, ValueError):
+        value = None
+    if not isinstance(value, dict):
+        example = '{"dtype": "bfloat16"}'
+        raise argparse.ArgumentTypeError(f"expected a JSON object such as {example}, got {text!r}")
+    return value

@@ -1,36 +1,44 @@
 """A ready `speculative_config`. Needs no vLLM."""
 
 import os
-from pathlib import Path
+import sys
+from contextlib import redirect_stdout
+from importlib.util import find_spec
 from typing import Any
 
-from mtp.errors import CheckpointError
+from mtp.limits import MAX_DRAFT_TOKENS
+from mtp.vllm_plugin.schedule import CPU_SCHEDULE, with_schedule
+from mtp.vllm_plugin.versions import has_speculators
+
+DEFAULT_DRAFTS = 3
 
 
 def speculative_config(
-    model: str, head: str | os.PathLike[str] | None = None, num_draft_tokens: int = 3
+    model: str, head: str | os.PathLike[str] | None = None, num_draft_tokens: int | None = None
 ) -> dict[str, Any]:
-    """Return vLLM's `speculative_config` for a head folder, or for our head for `model`."""
-    from mtp.checkpoint.files import Checkpoint
-    from mtp.checkpoint.reading import read_config
-    from mtp.checkpoint.settings import folder_config
-    from mtp.checkpoint.shipped import shipped_head
+    """Return vLLM's `speculative_config` for `head`, or else for `model`'s own or ours for it.
 
-    if type(num_draft_tokens) is not int or num_draft_tokens < 1:
-        raise ValueError(f"num_draft_tokens must be 1 or more, got {num_draft_tokens!r}")
-    head = head or shipped_head(model)
-    if head is None:
-        raise CheckpointError(
-            f"fused-mtp ships no head for {model}. If its checkpoint holds one, run `mtp extract "
-            f"{model} --out DIR`, and otherwise `mtp train {model} --out DIR`; then give DIR as "
-            "the head"
+    Without `num_draft_tokens`, that is 3, or follows the load if the installed vLLM is for a CPU.
+    """
+    from mtp.vllm_plugin.folder import head_folder
+
+    drafts = DEFAULT_DRAFTS if num_draft_tokens is None else num_draft_tokens
+    if type(drafts) is not int or not 1 <= drafts <= MAX_DRAFT_TOKENS:
+        raise ValueError(
+            f"num_draft_tokens must be 1 or more, up to {MAX_DRAFT_TOKENS}, got {drafts!r}"
         )
-    read_config(head)
-    path = Path(head).expanduser()
-    if path.is_file() or folder_config(Checkpoint(head)) is None:
-        raise CheckpointError(
-            f"{head} is not a head folder, which is all that the vLLM plugin serves; make one "
-            f"with `mtp extract {head} --out DIR`"
-        )
-    source = str(path.resolve()) if path.is_dir() else os.fspath(head)
-    return {"method": "mtp", "model": source, "num_speculative_tokens": num_draft_tokens}
+    config = {
+        "method": "mtp",
+        "model": head_folder(head or model),
+        "num_speculative_tokens": drafts,
+    }
+    if find_spec("vllm") is None:
+        return config
+    with redirect_stdout(sys.stderr):  # vLLM logs as it is imported, and our caller may print JSON.
+        import vllm
+        from vllm.platforms import current_platform
+
+        is_cpu = current_platform.is_cpu()
+    if not has_speculators(vllm.__version__):  # Ours takes the fused argmax without being told.
+        config["use_local_argmax_reduction"] = True
+    return with_schedule(config, CPU_SCHEDULE) if is_cpu and num_draft_tokens is None else config

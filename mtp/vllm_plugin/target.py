@@ -7,10 +7,14 @@ from typing import Any
 from torch import Tensor
 from vllm.config import VllmConfig
 
+from mtp.checkpoint.files import Checkpoint
 from mtp.checkpoint.identity import fingerprint_cells, same_fingerprint
 from mtp.errors import CheckpointError
 from mtp.head.config import STATIC_ROPE_TYPES, HeadConfig
 from mtp.vllm_plugin import log
+
+_FINAL_NORM = "model.norm.weight"
+_LEAST_GAIN = 1e-3  # so that dividing by it is safe in fp16
 
 
 def check_shape(head: HeadConfig, vllm_config: VllmConfig) -> None:
@@ -34,16 +38,32 @@ def check_pipeline(vllm_config: VllmConfig) -> None:
         )
 
 
+def state_factors(head: HeadConfig, vllm_config: VllmConfig) -> Tensor | None:
+    """Return the [H] that turn the target's states into those that the head knows, if they differ.
+
+    States from before and after the final norm differ by its gain, and by a scale that the head's
+    own norm removes.
+    """
+    target = vllm_config.model_config
+    is_before_norm = target.architecture == "MiMoForCausalLM"
+    if is_before_norm == head.hidden_before_norm:
+        return None
+    checkpoint = Checkpoint(target.model, target.revision)
+    if _FINAL_NORM not in checkpoint.listed:
+        raise CheckpointError(
+            f"{_made_for(head, vllm_config)}, and needs tensor {_FINAL_NORM!r} to take the states "
+            f"of {target.model}, which has none; serve that base"
+        )
+    gain = checkpoint.read(_FINAL_NORM, checkpoint.listed[_FINAL_NORM]).float()
+    gain = gain.abs().clamp_min(_LEAST_GAIN).copysign(gain)
+    return gain if is_before_norm else 1 / gain
+
+
 def warn_of_another_base(
     head: HeadConfig, vllm_config: VllmConfig, embed: Callable[[Tensor], Tensor]
 ) -> None:
     """Every tensor-parallel rank must call this, since `embed` is a collective."""
     target = vllm_config.model_config
-    if target.architecture == "MiMoForCausalLM":
-        log.warning(
-            "vLLM's MiMo gives a head its states from before the final norm, as it does to its "
-            "built-in head. A head from `mtp train` learned those after it, and may do worse."
-        )
     rows, columns = fingerprint_cells(head.vocab_size, head.hidden_size)
     cells = embed(rows.to(vllm_config.device_config.device))[:, columns].diagonal()
     values = (cells.float() / float(getattr(embed, "embed_scale", 1.0))).tolist()
@@ -65,7 +85,8 @@ def with_target_positions(head: HeadConfig, vllm_config: VllmConfig) -> HeadConf
     length = target.max_model_len
     rope, theirs = head.rope_parameters, getattr(target.hf_text_config, "rope_parameters", None)
     if theirs and _is_rescaling(rope, theirs):
-        rope = dict(theirs)
+        # The axes of a multimodal position are all the same for text.
+        rope = {key: value for key, value in theirs.items() if not key.startswith("mrope")}
     elif length > head.max_position_embeddings:
         log.warning(
             f"The head was made for {head.max_position_embeddings} positions and can't take this "
@@ -91,8 +112,7 @@ def _is_rescaling(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
     return (
         theirs.get("rope_theta") == ours["rope_theta"]
         and theirs.get("rope_type") in STATIC_ROPE_TYPES
-        and theirs.get("partial_rotary_factor", 1.0) == 1.0
-        and "mrope_section" not in theirs
+        and theirs.get("partial_rotary_factor", 1.0) == ours.get("partial_rotary_factor", 1.0)
     )
 
 

@@ -4,15 +4,19 @@ import re
 import warnings
 
 OLDEST, NEWEST = (0, 32), (0, 35)
+_FIRST_WITH_SPECULATORS = (0, 35)
+
+
+def has_speculators(version: str) -> bool:
+    """Say whether a draft model can bring its own speculator."""
+    return (_release(version) or OLDEST) >= _FIRST_WITH_SPECULATORS
 
 
 def check_version(version: str) -> None:
     """Refuse a vLLM that is too old, and warn of one that is newer than any tested."""
     span = " to ".join(f"{major}.{minor}" for major, minor in (OLDEST, NEWEST))
     supported = f"fused-mtp supports vLLM {span}"
-    # A build from a checkout without tags calls itself "dev" or "0.1.devN".
-    numbers = re.match(r"(\d+)\.(\d+)(?!\d|\.dev)", version)
-    release = (int(numbers[1]), int(numbers[2])) if numbers else None
+    release = _release(version)
     if release is not None and release < OLDEST:
         raise RuntimeError(f"vLLM {version} is not supported: {supported}; upgrade vLLM")
     if release is None or release > NEWEST:
@@ -21,3 +25,9 @@ def check_version(version: str) -> None:
             "accepted, install one of those, or upgrade fused-mtp.",
             stacklevel=2,
         )
+
+
+def _release(version: str) -> tuple[int, int] | None:
+    # A build from a checkout without tags calls itself "dev" or "0.1.devN".
+    numbers = re.match(r"(\d+)\.(\d+)(?!\d|\.dev)", version)
+    return (int(numbers[1]), int(numbers[2])) if numbers else None

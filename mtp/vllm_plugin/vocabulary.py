@@ -1,4 +1,4 @@
-"""Drafting from some rows of the target's output matrix."""
+"""Drafting from a copy of the target's output matrix: some of its rows, or all in int8."""
 
 from collections.abc import Callable
 
@@ -7,44 +7,55 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from vllm.distributed import get_tp_group
 
-from mtp_kernels import norm_argmax
-from mtp_kernels.backend import Backend
+from mtp.head.config import HeadConfig
+from mtp.vllm_plugin.matrix import Storage, fixed
 
 _COLUMNS_AT_ONCE = 256
+_SAMPLE_ROWS = 2048
 
 
 class DraftRows(nn.Module):
-    """A copy of the draft vocabulary's rows, spread evenly over the tensor-parallel ranks."""
+    """The rows are spread evenly over the tensor-parallel ranks."""
 
-    token_ids: Tensor
-    rows: Tensor
-
-    def __init__(self, token_ids: Tensor, products: Callable[[Tensor], Tensor], like: Tensor):
-        """`products` multiplies [n, H] by the whole output matrix. `like` is any [H] of the head's.
+    def __init__(
+        self,
+        config: HeadConfig,
+        token_ids: Tensor,
+        products: Callable[[Tensor], Tensor],
+        storage: Storage,
+    ) -> None:
+        """`products` multiplies [n, H] by the whole output matrix.
 
         The rows are read as products with the identity, which works however vLLM has split,
         packed or quantised that matrix.
         """
         super().__init__()
-        group = get_tp_group()
-        token_ids = token_ids.to(like.device, torch.long)
-        padded = F.pad(token_ids, (0, -len(token_ids) % group.world_size))
-        own = padded.chunk(group.world_size)[group.rank_in_group]
-        identity = torch.ones_like(like).diag()
-        columns = torch.cat([products(part)[:, own] for part in identity.split(_COLUMNS_AT_ONCE)])
-        self.register_buffer("token_ids", token_ids, persistent=False)
-        self.register_buffer("rows", columns.T.to(like.dtype).contiguous(), persistent=False)
+        group, like = get_tp_group(), storage.like
+        self.config, self.ranks = config, group.world_size
+        self.token_ids = fixed(token_ids.to(like.device, torch.long))
+        padded = F.pad(self.token_ids, (0, -len(token_ids) % self.ranks))
+        own = padded.chunk(self.ranks)[group.rank_in_group]
+        rows = like.new_empty(len(own), config.hidden_size)
+        identity = like.new_ones(config.hidden_size).diag()
+        for start in range(0, config.hidden_size, _COLUMNS_AT_ONCE):
+            part = slice(start, start + _COLUMNS_AT_ONCE)
+            columns = products(identity[part])
+            # What all rows have in common shifts every logit alike, and would use up int8's range.
+            if storage.is_int8 and config.logit_cap is None:
+                sample = columns[:, self.token_ids[:_SAMPLE_ROWS]]
+                columns = columns - sample.float().mean(1, keepdim=True)
+            rows[:, part] = columns[:, own].T
+        self.rows = storage.matrix(rows)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        """Map [n, H] to its products with every row, in the order of `token_ids`."""
-        gathered: Tensor = get_tp_group().all_gather(F.linear(hidden, self.rows), dim=-1)
-        return gathered[:, : len(self.token_ids)]
+        """Map [n, H] to the logits of `token_ids`, give or take a constant for each of the n."""
+        gathered: Tensor = get_tp_group().all_gather(self.rows(hidden), dim=-1)
+        return self.config.scale_logits(gathered[:, : len(self.token_ids)])
 
-    def best(self, hidden: Tensor, backend: Backend) -> Tensor:
-        """Map [n, H] to the [n] tokens with the largest products."""
-        if get_tp_group().world_size > 1:
-            return self.token_ids[self(hidden).argmax(-1)]
-        _, tokens, _ = norm_argmax(
-            hidden, None, self.rows, eps=0.0, token_ids=self.token_ids, backend=backend
-        )
-        return tokens
+    def best(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Map [n, H] to the [n] likeliest tokens, and their probabilities."""
+        if self.ranks > 1:
+            probabilities, rows = self(hidden).float().softmax(-1).max(-1)
+            return self.token_ids[rows], probabilities
+        config = self.config
+        return self.rows.best(hidden, self.token_ids, config.logit_scale, config.logit_cap)

@@ -1,12 +1,16 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from safetensors.torch import load_file
 
 from mtp.cli.main import main
+from mtp.vllm_plugin import speculative_config
 from mtp.vllm_plugin.versions import check_version
-from tests.tiny import ernie_with_head
+from tests.tiny import REAL_MODEL, ernie_with_head, save_ernie, write_tensors
 
 
 def test_a_head_folder_gives_a_config_that_works_from_any_directory(tmp_path, capsys, monkeypatch):
@@ -18,14 +22,58 @@ def test_a_head_folder_gives_a_config_that_works_from_any_directory(tmp_path, ca
     assert json.loads(capsys.readouterr().out) == expected
 
 
-@pytest.mark.parametrize("head", [None, "base", "head/model.safetensors"])
-def test_anything_but_a_head_folder_points_to_extract(tmp_path, capsys, head):
-    ernie_with_head(tmp_path / "base")[1].save_pretrained(tmp_path / "head")
-    options = ["--head", str(tmp_path / head)] if head else []
-    assert main(["vllm-config", str(tmp_path / "base"), *options]) == 1
+def test_a_native_head_is_copied_out_once_and_again_when_it_changes(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", tmp_path / "assets")
+    tensors, name = save_ernie(base := tmp_path / "base"), "model.mtp_linear_proj.0.weight"
+
+    def served():
+        assert main(["vllm-config", str(base)]) == 0
+        config = json.loads(capsys.readouterr().out)
+        weights = Path(config.pop("model")) / "model.safetensors"
+        assert config == {"method": "mtp", "num_speculative_tokens": 3}
+        assert weights.is_relative_to(tmp_path / "assets")
+        return weights.stat().st_ino, load_file(weights)[name]
+
+    (file, first), (again, _) = served(), served()
+    write_tensors(base, tensors | {name: -tensors[name]})
+    assert file == again
+    assert first.equal(tensors[name])
+    assert served()[1].equal(-tensors[name])
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ([], "mtp train"),
+        (["--engine-args", "{}"], "add --tune"),
+        (["--tune", "--temperature", "nan"], "from 0 to 2"),
+    ],
+)
+def test_refusals_print_no_config(tmp_path, capsys, options, words):
+    tensors = save_ernie(tmp_path)
+    write_tensors(tmp_path, {k: v for k, v in tensors.items() if "mtp" not in k})
+    assert main(["vllm-config", str(tmp_path), *options]) == 1
     printed = capsys.readouterr()
     assert printed.out == ""
-    assert "mtp extract" in printed.err
+    assert words in printed.err
+
+
+@pytest.mark.parametrize(
+    ("version", "is_cpu", "drafts", "further"),
+    [
+        ("0.35.0", False, None, []),
+        ("0.32.0", False, None, ["use_local_argmax_reduction"]),
+        ("0.35.0", True, 3, []),
+        ("0.35.0", True, None, ["num_speculative_tokens_per_batch_size"]),
+    ],
+)
+def test_only_a_cpu_gets_a_schedule_unasked(monkeypatch, version, is_cpu, drafts, further):
+    platform = SimpleNamespace(is_cpu=lambda: is_cpu)
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__=version, __spec__=True))
+    monkeypatch.setitem(sys.modules, "vllm.platforms", SimpleNamespace(current_platform=platform))
+    config = speculative_config(REAL_MODEL, num_draft_tokens=drafts)
+    assert list(config) == ["method", "model", "num_speculative_tokens", *further]
+    assert config["num_speculative_tokens"] == 3
 
 
 def test_the_entry_points_module_imports_nothing_heavy():

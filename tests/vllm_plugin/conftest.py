@@ -1,13 +1,17 @@
-"""These tests run a real vLLM engine, and are left out where there is none: `make test-vllm`."""
+"""Most of these tests run a real vLLM engine, and are left out without one: `make test-vllm`."""
 
 import logging
 import os
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
 if find_spec("vllm") is None:
-    collect_ignore_glob = ["*"]
+    _NEED_NO_ENGINE = ("test_choosing_depths.py", "test_lookup.py")
+    collect_ignore = [
+        p.name for p in Path(__file__).parent.iterdir() if p.name not in _NEED_NO_ENGINE
+    ]
 else:
     os.environ |= {
         "VLLM_HOST_IP": "127.0.0.1",
@@ -33,15 +37,34 @@ def llama(tmp_path_factory):
     return plant(tmp_path_factory.mktemp("llama"), "llama")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def assets(tmp_path_factory):
+    """Keep the heads that `speculative_config` copies out of the user's own cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        folder = str(tmp_path_factory.mktemp("assets"))
+        patch.setenv("HF_ASSETS_CACHE", folder)
+        patch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", folder)
+        yield
+
+
 @pytest.fixture
 def log():
     """The plugin's lines in vLLM's log."""
     logger, lines = logging.getLogger("vllm.fused_mtp"), []
 
     def note(record):
-        lines.append(record.getMessage())
+        if "runs in your own process" not in record.getMessage():  # as these engines do
+            lines.append(record.getMessage())
         return True
 
     logger.addFilter(note)  # vLLM drops handlers when it sets up its logging.
     yield lines
     logger.removeFilter(note)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """vLLM collects garbage ten times for each engine, which is most of a tiny one's time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("gc.collect", lambda generation=2: 0)
+        yield

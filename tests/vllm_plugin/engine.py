@@ -1,16 +1,22 @@
 """Starting a small engine, and watching what each of its passes yields."""
 
+import json
 import os
 import signal
 import subprocess
+import sys
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cache
+from itertools import count
+from pathlib import Path
+from unittest.mock import MagicMock
 
 import psutil
 import pytest
 import vllm
-from vllm import LLM, SamplingParams
+from vllm import LLM, ModelRegistry, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 
 from tests.tiny import random_ids
@@ -39,8 +45,27 @@ def speculation(head, **settings):
     return {"method": "mtp", "model": str(head), "num_speculative_tokens": DRAFTS} | settings
 
 
+@cache
+def _import_here(architecture):
+    """Spare vLLM a new process in which to inspect the class, which takes twenty seconds."""
+    # Qwen3.5's file imports image code, and no torchvision loads beside this build of torch.
+    absent = ["torchvision", "torchvision.transforms", "torchvision.transforms.v2"]
+    with pytest.MonkeyPatch.context() as patch:
+        for name in absent if architecture.startswith("Qwen3_5") else ():
+            patch.setitem(sys.modules, name, MagicMock())
+        ModelRegistry.register_model(
+            architecture, ModelRegistry.models[architecture].load_model_cls()
+        )
+
+
 @contextmanager
 def engine(base, speculative_config=None, **options):
+    """Lookup is off unless `additional_config` is given: it would cover for a wrong head."""
+    options = {"additional_config": {"fused_mtp_lookup": False}} | options
+    if Path(base).is_dir():
+        [architecture] = json.loads(Path(base, "config.json").read_text())["architectures"]
+        if architecture != "FusedMTP":
+            _import_here(architecture)
     try:
         llm = LLM(str(base), speculative_config=speculative_config, **(SMALL | options))
         try:
@@ -61,22 +86,32 @@ class Answer:
     temperature: float
     tokens: list = field(default_factory=list)
     passes: list = field(default_factory=list)  # the number of tokens from each
+    batches: list = field(default_factory=list)  # the number of requests in each
     cached: int = 0
 
 
-def answer(llm, prompts, temperatures=None, max_tokens=32):
-    """Run the prompts as one batch, a step at a time."""
-    temperatures = temperatures or [0] * len(prompts)
+def answer(llm, prompts, temperatures=None, max_tokens=32, stays=None):
+    """Run the prompts a step at a time: as one batch, or each for its range of steps in `stays`."""
+    temperatures, engine = temperatures or [0] * len(prompts), llm.llm_engine
     answers = [Answer(*request) for request in zip(prompts, temperatures, strict=True)]
-    for index, request in enumerate(answers):
-        sampling = SamplingParams(
-            temperature=request.temperature, seed=index, max_tokens=max_tokens, ignore_eos=True
-        )
-        llm.llm_engine.add_request(str(index), {"prompt_token_ids": request.prompt}, sampling)
-    while llm.llm_engine.has_unfinished_requests():
-        for output in llm.llm_engine.step():
+    for step in count():
+        for index, stay in enumerate(stays or [range(10**6)] * len(prompts)):
+            if step == stay.start:
+                sampling = SamplingParams(
+                    temperature=temperatures[index],
+                    seed=index,
+                    max_tokens=max_tokens,
+                    ignore_eos=True,
+                )
+                engine.add_request(str(index), {"prompt_token_ids": prompts[index]}, sampling)
+            elif step == stay.stop:
+                engine.abort_request([str(index)])
+        if not engine.has_unfinished_requests():
+            break
+        for output in (outputs := engine.step()):
             request, tokens = answers[int(output.request_id)], list(output.outputs[0].token_ids)
             request.passes.append(len(tokens) - len(request.tokens))
+            request.batches.append(len(outputs))
             request.tokens, request.cached = tokens, output.num_cached_tokens
     return answers
 
@@ -99,9 +134,9 @@ def counter(llm, name):
 
 
 @contextmanager
-def process_group(command, output):
+def process_group(command, output, **variables):
     """Run a command as users do, with the engine in processes of its own. End them all after."""
-    environment = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    environment = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"} | variables
     with output.open("w") as file:
         process = subprocess.Popen(
             command, env=environment, stdout=file, stderr=file, start_new_session=True

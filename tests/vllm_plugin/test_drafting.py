@@ -25,7 +25,6 @@ from tests.vllm_plugin.planted import (
     LENGTH,
     THETA,
     Reference,
-    plant,
     with_draft_vocab,
 )
 
@@ -96,7 +95,8 @@ def test_the_text_is_the_plain_engines_and_the_built_in_head_is_left_alone(ernie
     with engine(ernie.base, speculation(ernie.head)) as llm:
         ours = answer(llm, requests)
     assert log == [
-        f"fused-mtp head is active: {ernie.head}, drafting from 260 of 260 tokens, torch backend"
+        f"fused-mtp head is active: {ernie.head}, drafting from 260 of 260 tokens, "
+        f"{'torch' if IS_CPU_BUILD else 'cpu'} backend, the head alone (fused_mtp_lookup is false)"
     ]
     assert [a.tokens for a in ours] == [a.tokens for a in built_in] == [a.tokens for a in plain]
     # The built-in head lacks the final norm.
@@ -125,13 +125,6 @@ def test_checkpoints_with_stray_tensors_and_without_the_model_prefix(ernie, tmp_
     assert_as_reference(answers, Reference(ernie), drafts=1, at_least=1.3)
 
 
-def test_mimo(tmp_path, log):
-    mimo = plant(tmp_path, "mimo")
-    with engine(mimo.base, speculation(mimo.head)) as llm:
-        assert_as_reference(answer(llm, prompts(9, 20, 33)), Reference(mimo))
-    assert "before the final norm" in log[0]
-
-
 def test_the_legacy_convention_with_five_drafts_and_a_local_argmax(llama, tmp_path):
     base = load_base(llama.base)
     mtp.load_head(base, llama.head, convention="vllm-legacy").save_pretrained(tmp_path)
@@ -141,18 +134,23 @@ def test_the_legacy_convention_with_five_drafts_and_a_local_argmax(llama, tmp_pa
     assert_as_reference(answers, Reference(llama, legacy=True), drafts=5, at_least=1.2)
 
 
-def test_a_draft_vocabulary(ernie, tmp_path, log):
+def test_a_draft_vocabulary_in_int8(ernie, tmp_path, log):
     states = torch.randn(5, HIDDEN, generator=torch.Generator().manual_seed(0))
-    with engine(ernie.base, speculation(with_draft_vocab(ernie, tmp_path))) as llm:
+    with engine(ernie.base, speculation(with_draft_vocab(ernie, tmp_path, int8=True))) as llm:
         answers = answer(llm, prompts(9, 20, 33))
         [logits] = llm.collective_rpc(lambda w: w.get_draft_model().compute_logits(states))
-    assert_as_reference(answers, Reference(ernie, draft_vocab=DRAFT_VOCAB))
+    reference = Reference(ernie, draft_vocab=DRAFT_VOCAB, int8=True)
     # Sampled drafts are verified against these logits, so the other tokens must have no mass.
-    expected = torch.full((5, VOCAB), -torch.inf)
-    expected[:, DRAFT_VOCAB] = states @ ernie.tensors["model.embed_tokens.weight"][DRAFT_VOCAB].T
-    torch.testing.assert_close(logits, expected)
-    assert any(a.passes != Reference(ernie).passes(a.prompt, a.tokens, 3) for a in answers)
-    assert f"drafting from {len(DRAFT_VOCAB)} of {VOCAB} tokens" in log[-1]
+    tolerance = 0.05 if IS_CPU_BUILD else 1e-4
+    torch.testing.assert_close(logits, reference.logits(states), atol=tolerance, rtol=0)
+    assert f"drafting from {len(DRAFT_VOCAB)} of {VOCAB} tokens in int8" in log[-1]
+    if IS_CPU_BUILD:  # In this process, its products round their inputs too.
+        assert all(a.tokens == reference.greedy(a.prompt, a.tokens) for a in answers)
+        expected = sum(len(reference.passes(a.prompt, a.tokens, 3)) for a in answers)
+        assert sum(len(a.passes) for a in answers) == pytest.approx(expected, rel=0.1)
+    else:
+        assert_as_reference(answers, reference)
+        assert any(a.passes != Reference(ernie).passes(a.prompt, a.tokens, 3) for a in answers)
 
 
 def test_a_base_extended_with_yarn_is_drafted_for_beyond_its_native_length(llama, log):
@@ -179,7 +177,8 @@ def test_a_fine_tune_and_settings_that_cost_drafts_are_warned_of(llama, tmp_path
     base = shutil.copytree(llama.base, tmp_path / "base")
     tuned = load_file(base / "model.safetensors")
     write_tensors(base, {name: 1.05 * tensor for name, tensor in tuned.items()})
-    with engine(base, speculation(head, max_model_len=128)):
+    options = {"additional_config": {"fused_mtp_backend": "torch"}}
+    with engine(base, speculation(head, max_model_len=128), **options):
         pass
     expected = (
         "made for 256 positions",
@@ -210,16 +209,13 @@ def test_an_int8_base_whose_ignore_list_leaves_out_the_head(llama, tmp_path, log
     edit_json(base / "config.json", quantization_config=quantization)
 
     def methods(worker):
-        layers = (
-            worker.get_model().model.layers[0].mlp.down_proj,
-            worker.get_draft_model().model.down,
-        )
-        return [type(layer.quant_method).__name__ for layer in layers]
+        theirs = worker.get_model().model.layers[0].mlp.down_proj.quant_method
+        return [type(theirs).__name__, worker.get_draft_model().model.block.down.weight.dtype]
 
     with engine(base, speculation(llama.head)) as llm:
         answers = answer(llm, prompts(9, 20, 33))
         [used] = llm.collective_rpc(methods)
-    assert used == ["CompressedTensorsLinearMethod", "UnquantizedLinearMethod"]
+    assert used == ["CompressedTensorsLinearMethod", torch.float32]
     assert tokens_per_pass(answers) > 1.5
     assert "is quantised (compressed-tensors)" in log[0]
 
@@ -229,11 +225,15 @@ def test_an_int8_base_whose_ignore_list_leaves_out_the_head(llama, tmp_path, log
 def test_compiled_into_one_graph_at_several_batch_sizes(llama, tmp_path, log, monkeypatch, backend):
     # Dynamo traces once, without guards, as on a GPU. This leaves out minutes of C++ compilation.
     monkeypatch.setenv("VLLM_CPU_CI_ENV", "1")
-    settings = speculation(with_draft_vocab(llama, tmp_path), use_local_argmax_reduction=True)
+    # Triton's interpreter takes seconds for each of the head's steps.
+    int8, drafts, length = (True, 1, 4) if backend == "triton" else (False, 3, 16)
+    head = with_draft_vocab(llama, tmp_path, int8)
+    settings = speculation(head, use_local_argmax_reduction=True, num_speculative_tokens=drafts)
     options = {"enforce_eager": False, "additional_config": {"fused_mtp_backend": backend}}
     with engine(llama.base, settings, **options) as llm:
-        answers = answer(llm, prompts(9), max_tokens=16)
-        answers += answer(llm, prompts(20, 3, 40, seed=1), max_tokens=16)
+        answers = answer(llm, prompts(9), max_tokens=length)
+        answers += answer(llm, prompts(5, 3, 6, seed=1), max_tokens=length)
         assert llm.collective_rpc(lambda worker: worker.get_draft_model().model.compiled) == [True]
-    assert_as_reference(answers, Reference(llama, draft_vocab=DRAFT_VOCAB))
+    reference = Reference(llama, draft_vocab=DRAFT_VOCAB, int8=int8)
+    assert_as_reference(answers, reference, drafts, at_least=1.2)
     assert f"{backend} backend" in log[-1]

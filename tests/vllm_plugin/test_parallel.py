@@ -17,14 +17,15 @@ from tests.vllm_plugin.planted import DRAFT_VOCAB, Reference, with_draft_vocab
 
 
 @cpu_build_only
-def test_tensor_parallel_2_with_a_draft_vocabulary(ernie, tmp_path, capfd):
+def test_tensor_parallel_2_with_a_draft_vocabulary_in_int8(ernie, tmp_path, capfd):
     assert len(DRAFT_VOCAB) % 2, "the ranks must get unequal numbers of rows"
-    settings = speculation(with_draft_vocab(ernie, tmp_path))
+    settings = speculation(with_draft_vocab(ernie, tmp_path, int8=True))
     with engine(ernie.base, settings, tensor_parallel_size=2) as llm:
         answers = answer(llm, prompts(9, 20, 33))
-    assert_as_reference(answers, Reference(ernie, draft_vocab=DRAFT_VOCAB))
+    assert_as_reference(answers, Reference(ernie, draft_vocab=DRAFT_VOCAB, int8=True))
     output = "".join(capfd.readouterr())
     assert output.count("fused-mtp head is active") == 1
+    assert "in int8, cpu backend" in output
     assert "fused-mtp:" not in output
 
 
@@ -46,4 +47,4 @@ def test_pipeline_parallel_2_with_async_scheduling(llama):
         answers = answer(llm, prompts(9, 20), max_tokens=24)
     finally:
         llm.llm_engine.engine_core.shutdown()
-    assert_as_reference(answers, Reference(llama))
+    assert_as_reference(answers, Reference(llama, lookup=True))

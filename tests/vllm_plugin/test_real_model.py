@@ -25,7 +25,7 @@ def test_the_shipped_head_drafts_as_well_as_it_does_outside_vllm(log):
     options = {"max_model_len": 256, "kv_cache_memory_bytes": 256 << 20}
     with engine(REAL_MODEL, **options) as llm:
         plain = answer(llm, prompts, max_tokens=NEW_TOKENS)
-    with engine(REAL_MODEL, speculative_config(REAL_MODEL), **options) as llm:
+    with engine(REAL_MODEL, speculative_config(REAL_MODEL, num_draft_tokens=3), **options) as llm:
         drafted = answer(llm, prompts, max_tokens=NEW_TOKENS)
     assert [a.tokens for a in drafted] == [a.tokens for a in plain]
     assert len(log) == 1
