@@ -117,3 +117,4 @@ def _ending_cleanly() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, before)
+        gc.unfreeze()  # A signal skips the server's own call, and Triton would report leaks.
