@@ -89,12 +89,13 @@ def test_an_adapter_on_the_output_layer_is_noted(saved):
         assert_works(base, saved)
 
 
-def test_a_learned_prompt_is_refused(saved):
+def test_a_learned_prompt_is_decoded_plainly(saved):
     peft = pytest.importorskip("peft")
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
     base = peft.get_peft_model(tiny.load_base(saved / "base"), config)
-    with pytest.raises(ValueError, match="PEFT adapter"):
-        mtp.generate(base, mtp.load_head(base, saved / "head"), PROMPT, max_new_tokens=4)
+    with pytest.warns(UserWarning, match="PEFT adapter"):
+        out = mtp.generate(base, mtp.load_head(base, saved / "head"), PROMPT, max_new_tokens=4)
+    assert torch.equal(out.sequences, base.generate(input_ids=PROMPT, max_new_tokens=4))
 
 
 @pytest.mark.parametrize("offloaded", ["model.layers.1", "model.embed_tokens", "lm_head", "all"])
