@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from mtp.data.chat import encode_prompt
 from mtp.data.files import read_placed_records
@@ -75,10 +75,6 @@ def encode(
     tokenizer: PreTrainedTokenizerBase, messages: Sequence[Mapping[str, str]], raw: bool = False
 ) -> list[int]:
     return encode_prompt(tokenizer, messages, raw=raw) or []
-
-
-def context_length(base: PreTrainedModel) -> int | None:
-    return getattr(base.config.get_text_config(), "max_position_embeddings", None)
 
 
 def batches(

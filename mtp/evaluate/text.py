@@ -25,13 +25,13 @@ def conditions(report: Mapping[str, Any]) -> str:
     settings, machine = report["settings"], report["environment"]
     sampling = f"temperature {settings['temperature'] or 1}" if settings["do_sample"] else "greedy"
     parts = [
-        _counted(report["overall"]["prompts"], "prompt"),
-        f"up to {_counted(settings['max_new_tokens'], 'new token')}",
+        counted(report["overall"]["prompts"], "prompt"),
+        f"up to {counted(settings['max_new_tokens'], 'new token')}",
         sampling,
         *([f"batch {settings['batch_size']}"] if settings["batch_size"] > 1 else []),
         "4-bit" if settings["load_in_4bit"] else _precision(settings),
         machine["hardware"] if machine["device"].startswith(("cpu", "cuda")) else machine["device"],
-        *([_counted(machine["threads"], "thread")] if machine["device"] == "cpu" else []),
+        *([counted(machine["threads"], "thread")] if machine["device"] == "cpu" else []),
     ]
     return ", ".join(parts)
 
@@ -41,5 +41,5 @@ def _precision(settings: Mapping[str, Any]) -> str:
     return str(dtype) if held == dtype else f"{dtype} (ours from {held} weights)"
 
 
-def _counted(count: int, noun: str) -> str:
+def counted(count: float, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"

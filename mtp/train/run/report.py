@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mtp.evaluate.text import printable
+from mtp.evaluate.text import counted, printable
 from mtp.head.module import Head
 from mtp.head.sharing import TAGS, front_matter, hub_name
 
@@ -42,6 +42,7 @@ class Invocation:
         """Return the commands that use the head in this folder, one a line."""
         model, options = shlex.quote(self.model), shlex.join(["--head", head, *self.options])
         lines = [f"mtp generate {model} Hello {options}", f"mtp eval {model} {options}"]
+        lines.append(f"mtp serve {model} {options}")
         if not self.is_adapter:  # vLLM serves an adapter only through its base.
             lines.append(
                 f"CONFIG=$(mtp vllm-config {model} --head {shlex.quote(head)}) && "
@@ -78,16 +79,15 @@ def figures(record: Mapping[str, Any]) -> dict[str, str]:
         share = f" ({data['used'] / data['records']:.0%})" if data["records"] else ""
         lines["Data"] = f"{data['used']:,}{total} records{share}, {data['held_out']:,} held out"
     lines["Training"] = (
-        f"{record['steps']:,} steps, {record['epochs']:g} epochs; this is the head of step "
-        f"{record['best_step']:,}"
+        f"{counted(record['steps'], 'step')}, {counted(record['epochs'], 'epoch')}; this is the "
+        f"head of step {record['best_step']:,}"
     )
     lines["Drafts right on held-out text, in order"] = percentages(record["held_out_acceptance"])
     rates = f"{record['tokens_per_pass']:.2f}"
     if adapted := record["adaptation"]:
         before, after = adapted["before"], adapted["after"]
         rates = f"{before:.2f} before, {after:.2f} after ({after / before - 1:+.1%})"
-    count = record["held_out_texts"]
-    lines[f"Tokens per pass on {count:,} held-out text{'s' * (count != 1)}"] = rates
+    lines[f"Tokens per pass on {counted(record['held_out_texts'], 'held-out text')}"] = rates
     if adapted:
         lines["Verdict"] = _VERDICTS[adapted["verdict"]]
     return lines
