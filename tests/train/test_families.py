@@ -94,7 +94,7 @@ def test_a_base_that_would_not_draft_is_refused_before_anything_is_written(tmp_p
     assert not (tmp_path / "head").exists()
 
 
-@pytest.mark.parametrize("family", [recurrent("Qwen3.5"), "Qwen3-Next", "DeepSeek-V3"])
+@pytest.mark.parametrize("family", [recurrent("Qwen3.5"), recurrent("Qwen3-Next"), "DeepSeek-V3"])
 def test_init_trains_each_familys_own_head(tmp_path, monkeypatch, family):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": family == "Qwen3-Next"})
     base = families.save(tmp_path / "model", family, recurrent=family == "Qwen3.5").base
