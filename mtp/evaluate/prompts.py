@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -69,12 +69,6 @@ def sample(prompts: Iterable[Prompt], count: int) -> list[Prompt]:
     )[:count]
     shares = {name: index + 1 for index, _, name in turns}
     return [groups[name][index * len(groups[name]) // shares[name]] for index, _, name in turns]
-
-
-def encode(
-    tokenizer: PreTrainedTokenizerBase, messages: Sequence[Mapping[str, str]], raw: bool = False
-) -> list[int]:
-    return encode_prompt(tokenizer, messages, raw=raw) or []
 
 
 def batches(
