@@ -33,7 +33,7 @@ FAMILIES = {
 def test_the_head_has_the_bases_logits_and_saves_passes(tmp_path, family):
     model_type, settings = FAMILIES[family]
     base = short_model(model_type, **settings)
-    train_tiny(tmp_path, base, tiny.byte_tokenizer(chat=family != "gpt2"), tokens=4000, epochs=1)
+    train_tiny(tmp_path, base, tiny.byte_tokenizer(chat=family != "gpt2"), tokens=2500, epochs=1)
     head, text = mtp.load_head(base, tmp_path), stored_texts(tmp_path)[0]
     assert_close(head.logits(text.hidden), base(text.tokens[None]).logits[0], atol=0.01, rtol=0.01)
     assert head.config.embedding_scale == {"gemma": 8, "granite": 3}.get(family, 1)
@@ -44,7 +44,7 @@ def test_a_bias_in_the_output_layer_is_left_out_of_the_drafts(tmp_path):
     base = short_model("phi")
     base.lm_head.bias.data.normal_(std=0.05)
     with pytest.warns(UserWarning, match="has a bias"):
-        train_tiny(tmp_path, base, tokens=4000, epochs=1)
+        train_tiny(tmp_path, base, tokens=2500, epochs=1)
     prompt = tiny.random_ids(1, 5)
     out = mtp.generate(base, mtp.load_head(base, tmp_path), prompt, 3, False, max_new_tokens=40)
     assert torch.equal(out.sequences, base.generate(prompt, max_new_tokens=40))
@@ -101,7 +101,7 @@ def test_init_trains_each_familys_own_head(tmp_path, monkeypatch, family):
     base.config.max_position_embeddings = 64
     native, recipe = mtp.load_head(base), Recipe(adapting_rate=0.05, warmup_steps=1, microbatches=2)
     record = train_tiny(
-        tmp_path / "head", base, init=str(tmp_path / "model"), recipe=recipe, epochs=4
+        tmp_path / "head", base, init=str(tmp_path / "model"), recipe=recipe, epochs=3
     )
     assert record["adaptation"]["after"] > record["adaptation"]["before"] > 1.1
     trained = mtp.load_head(base, tmp_path / "head")

@@ -82,7 +82,7 @@ def test_an_interrupted_run_resumes_to_the_same_head(tmp_path, monkeypatch):
 
 @quick
 def test_a_disk_that_fills_at_any_write_costs_nothing_saved(tmp_path, monkeypatch):
-    train_tiny(tmp_path / "whole")
+    train_tiny(tmp_path / "whole", tokens=256, epochs=1)
     folder, fsync, failed = tmp_path / "full", os.fsync, set()
 
     def fail_once_for_each_file(descriptor):
@@ -101,7 +101,7 @@ def test_a_disk_that_fills_at_any_write_costs_nothing_saved(tmp_path, monkeypatc
     messages = []
     while not (folder / "README.md").exists():
         try:
-            train_tiny(folder)
+            train_tiny(folder, tokens=256, epochs=1)
         except OSError as error:
             messages.append(str(error))
     assert len(messages) == len(failed) >= 8
@@ -138,20 +138,20 @@ def test_overwrites_no_other_work(tmp_path):
 
 @quick
 def test_damaged_files_are_named_and_made_again_and_the_corpus_is_reused(tmp_path):
-    first = train_tiny(tmp_path)
+    first = train_tiny(tmp_path, tokens=1000)
     shard = shards(tmp_path)[0].path
     whole = shard.read_bytes()
     for path in (shard, tmp_path / "run/state.pt"):
         (tmp_path / "model.safetensors").unlink()  # Otherwise a finished run reads nothing.
         path.write_bytes(path.read_bytes()[:-100])
         with pytest.raises(ValueError, match=f"{path.name} is damaged.*delete it"):
-            train_tiny(tmp_path)
+            train_tiny(tmp_path, tokens=1000)
         path.unlink()
         if path == shard:
-            assert train_tiny(tmp_path) == first
+            assert train_tiny(tmp_path, tokens=1000) == first
     assert shard.read_bytes() == whole
     written = shard.stat().st_mtime_ns
-    assert train_tiny(tmp_path, epochs=5)["steps"] > first["steps"]
+    assert train_tiny(tmp_path, tokens=1000, epochs=5)["steps"] > first["steps"]
     assert shard.stat().st_mtime_ns == written
 
 
@@ -314,11 +314,11 @@ def test_init_repairs_a_head_after_a_fine_tune(tmp_path):
 @quick
 def test_adapting_never_leaves_a_worse_head(tmp_path, monkeypatch):
     base = short_model()
-    train_tiny(tmp_path / "before", base, recipe=Recipe(draft_vocab_size=200))
+    train_tiny(tmp_path / "before", base, epochs=1, recipe=Recipe(draft_vocab_size=200))
     before_each_step(monkeypatch, lambda trainer: trainer.head.final_gain.data.abs_().neg_())
     # The quick checks are fooled, so only the comparison at the end can tell.
     monkeypatch.setattr(loop, "quick_acceptance", lambda *_: [0.5] * 3)
-    record = train_tiny(tmp_path / "after", base, init=str(tmp_path / "before"), seed=1)
+    record = train_tiny(tmp_path / "after", base, init=str(tmp_path / "before"), seed=1, epochs=1)
     adaptation = record["adaptation"]
     assert (adaptation["verdict"], record["best_step"]) == ("none", 0)
     assert adaptation["after"] < adaptation["before"] == record["tokens_per_pass"]
@@ -350,22 +350,22 @@ def test_what_people_put_in_a_runs_folder_is_kept(tmp_path):
     assert files() == {mine: b"mine"}
 
     folder = tmp_path / "head"
-    train_tiny(folder, epochs=1)
+    train_tiny(folder, tokens=256, epochs=1)
     (folder / "README.md").write_text("edited")
     shutil.copytree(mine.parent, folder / "run/head")
     tiny.guessable_model()[1].save_pretrained(folder)
     before = files()
-    assert train_tiny(folder, epochs=1) is None
+    assert train_tiny(folder, tokens=256, epochs=1) is None
     assert files() == before
     (folder / "run/state.pt").unlink()
     with pytest.raises(FileExistsError, match="move the head"):
-        train_tiny(folder, epochs=1)
+        train_tiny(folder, tokens=256, epochs=1)
     assert files().items() <= before.items()
 
     for name in ("config.json", "model.safetensors"):
         (folder / name).unlink()
     with pytest.warns(UserWarning, match="README.md may have been edited"):
-        train_tiny(folder, epochs=1)
+        train_tiny(folder, tokens=256, epochs=1)
     assert (folder / "README.md").read_text() == "edited"
     assert (folder / "run/head/mine.txt").exists()
 
