@@ -7,13 +7,16 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 # How far the logits may move, as a share of their norm.
-_FP32_ROUNDING, _HALF_ROUNDING = 1e-3, 0.12
+_ROUNDING = 1e-3
 _REMEDY = "use it unmerged, with `mtp generate`, `mtp chat` or mtp.enable"
 
 
 @torch.no_grad()
-def merge_adapter(base: PreTrainedModel) -> None:
-    """Leave a plain model that computes what the adapted one did, or raise a ValueError."""
+def merge_adapter(base: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Turn an adapted fp32 model into a plain one with weights in `dtype`, or raise a ValueError.
+
+    In bf16, rounding alone can move a real model's logits by more than its adapter does.
+    """
     before = _logits(base)
     was_tied = _untie(base)
     try:
@@ -28,9 +31,12 @@ def merge_adapter(base: PreTrainedModel) -> None:
         outputs.weight = inputs.weight
     elif inputs.weight is not outputs.weight:
         base.config.tie_word_embeddings = base.config.get_text_config().tie_word_embeddings = False
-    allowed = _FP32_ROUNDING if base.dtype == torch.float32 else _HALF_ROUNDING
-    if not (_logits(base) - before).norm() <= allowed * before.norm():
+    if not (_logits(base) - before).norm() <= _ROUNDING * before.norm():
         raise ValueError(f"merging this adapter changes what the model computes; {_REMEDY}")
+    kept_wide = base._keep_in_fp32_modules_strict or ()
+    for name, parameter in base.named_parameters():
+        if parameter.is_floating_point() and not any(part in name for part in kept_wide):
+            parameter.data = parameter.data.to(dtype)
 
 
 def _logits(base: PreTrainedModel) -> Tensor:

@@ -1,8 +1,7 @@
 """The heads that come with this package."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 
 from torch import Tensor
@@ -10,7 +9,6 @@ from torch import Tensor
 from mtp.checkpoint.files import Checkpoint
 from mtp.checkpoint.formats import read_json
 from mtp.checkpoint.identity import fingerprint, same_fingerprint
-from mtp.checkpoint.layout import NoHeadError
 from mtp.checkpoint.reading import stored_fingerprint
 from mtp.head.config import HeadConfig
 from mtp.head.folder import CONFIG_FILE
@@ -30,33 +28,6 @@ def head_for_checkpoint(checkpoint: Checkpoint) -> Path | None:
     if checkpoint.entry_file is None:
         return None
     return _matching(lambda config: stored_fingerprint(checkpoint, checkpoint.listed, config))
-
-
-def shipped_head(model: str) -> Path | None:
-    """Return the folder of our head for a hub id or a local model, without using the network.
-
-    A local model is known by its embeddings, whatever its folder is called.
-    """
-    if not Path(model).expanduser().is_dir():
-        named = (p for p, config in _heads() if config.base_model.lower() == model.lower())
-        return next(named, None)
-    checkpoint = Checkpoint(model)
-    if checkpoint.entry_file is None:
-        return None
-    return _matching(lambda config: stored_fingerprint(checkpoint, checkpoint.listed, config))
-
-
-@contextmanager
-def pointing_to_shipped(model: str) -> Iterator[None]:
-    """Keep from telling someone to train a head that we ship."""
-    try:
-        yield
-    except NoHeadError:
-        if (folder := shipped_head(model)) is None:
-            raise
-        raise NoHeadError(
-            f"{model} has no MTP head of its own; use the one that we ship for it, {folder}"
-        ) from None
 
 
 def head_for_embeddings(embeddings: Tensor) -> Path | None:

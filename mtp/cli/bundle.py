@@ -13,7 +13,9 @@ def add_parser(commands: Commands) -> None:
     add_head_option(parser)
     add_out_option(parser)
     parser.add_argument(
-        "--dtype", choices=DTYPES, help="what an adapter is merged in (default: its base's type)"
+        "--dtype",
+        choices=DTYPES,
+        help="what a merged model is stored in (default: its base's type)",
     )
     parser.set_defaults(run=run)
 

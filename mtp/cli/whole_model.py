@@ -4,6 +4,8 @@ import argparse
 import warnings
 from pathlib import Path
 
+import torch
+
 from mtp.bundle import model_files
 from mtp.bundle.entry import HOOK_FILE
 from mtp.bundle.merging import merge_adapter
@@ -55,13 +57,15 @@ class WholeModel:
             return None
 
     def write(self, folder: Path, merged_dtype: str, as_links: bool = False) -> None:
-        """Fill an empty folder. An adapter is merged, in `merged_dtype`."""
+        """Fill an empty folder. An adapter is merged, and the result stored in `merged_dtype`."""
         small_files = dict(self._small_files)
         if self.is_adapter:
             placing = {"device": "cpu", "device_map": None, "load_in_4bit": False}
-            options = vars(self._arguments) | placing | {"dtype": merged_dtype}
+            options = vars(self._arguments) | placing | {"dtype": "float32"}
             base, _ = load_base(argparse.Namespace(**options))
-            merge_adapter(base)
+            config = self.base.config
+            stored = config.get("dtype") or config.get("torch_dtype") or "float32"
+            merge_adapter(base, getattr(torch, stored if merged_dtype == "auto" else merged_dtype))
             base.save_pretrained(folder)
             del small_files[CONFIG_FILE]
         else:

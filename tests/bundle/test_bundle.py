@@ -98,6 +98,7 @@ def test_every_command_finds_its_head(bundled, tmp_path, capsys):
 
     answer = output("generate", bundled, "Hi", "--max-new-tokens", 24, "--tree-size", 2, "--json")
     assert answer["stats"]["accepted_by_source"]["head"] > 0
+    assert output("vllm-config", bundled)["model"] == str(bundled / "mtp_head")
     assert output("inspect", bundled, "--json")["parameters"] > 0
     again = bundle(bundled, None, tmp_path / "again")
     weights = "mtp_head/model.safetensors"
@@ -145,6 +146,26 @@ def test_an_adapter_is_merged(source, tmp_path, is_tied, settings, stays_tied):
     assert (
         mtp.generate(merged, mtp.load_head(merged), ids, max_new_tokens=4).stats.target == "fused"
     )
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_16_bit_bases_merge_is_rounded_once_and_a_wrong_one_is_refused(
+    source, tmp_path, monkeypatch, capsys
+):
+    peft = pytest.importorskip("peft")
+    tiny.load_base(source[0]).bfloat16().save_pretrained(tmp_path / "base")
+    tiny.byte_tokenizer().save_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+    tuned = peft.get_peft_model(tiny.load_base(tmp_path / "base"), config)
+    tuned.save_pretrained(adapter := tmp_path / "adapter")
+    exact = tuned.merge_and_unload().state_dict()
+    for words, dtype in [([], torch.bfloat16), (["--dtype", "float32"], torch.float32)]:
+        out = bundle(adapter, source[1], tmp_path / str(dtype), *words)
+        for name, tensor in tiny.load_base(out, dtype="auto").state_dict().items():
+            torch.testing.assert_close(tensor, exact[name].to(dtype), atol=0, rtol=0)
+    monkeypatch.setattr(peft.tuners.lora.Linear, "merge", lambda *_, **__: None)
+    bundle(adapter, source[1], tmp_path / "wrong", status=1)
+    assert "changes what the model computes" in capsys.readouterr().err
 
 
 def test_refusals_leave_nothing(source, tmp_path, capsys):
