@@ -141,3 +141,14 @@ def test_a_bad_device_map(ernie, given):
     pytest.importorskip("accelerate")
     with pytest.raises(ValueError, match=r"--device-map (takes|must)"):
         load_base(parse(ernie, "--device-map", given))
+
+
+def test_a_dora_adapter(ernie, tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False, use_dora=True)
+    tuned = peft.get_peft_model(tiny.load_base(ernie), config).eval()
+    for name, parameter in tuned.named_parameters():
+        parameter.data *= 2 if "magnitude" in name else 1
+    tuned.save_pretrained(tmp_path / "adapter")
+    base, _ = load_base(parse(tmp_path / "adapter"))
+    torch.testing.assert_close(base(variants.TOKENS).logits, tuned(variants.TOKENS).logits)
