@@ -127,11 +127,12 @@ class Guesser:
             # newest entries held drafts in place of tokens, which are known by now.
             count = len(row.states)
             first = max(min(row.states_in_head - self._step.layers + 1, count - 1), 0)
-            first = first if row.filler is None else count - 1  # It has ended, and needs no drafts.
-            tokens.append(row.last_tokens(count - first))
-            states.append(torch.stack(row.states[first:]))
-            positions.append(list(range(first, count)))
-            row.states_in_head = count
+            # A row that has ended needs no drafts. It must leave no gap in its cache all the same.
+            end = count if row.filler is None else first + 1
+            tokens.append(row.last_tokens(count - first)[: end - first])
+            states.append(torch.stack(row.states[first:end]))
+            positions.append(list(range(first, end)))
+            row.states_in_head = end
         width = max(map(len, tokens))
         hidden = (
             pad_sequence(states, True, padding_side="left") if len(rows) > 1 else states[0][None]

@@ -19,7 +19,10 @@ class _End(NamedTuple):
 
 
 class Carryover:
-    """Applies only while the cache is as the call left it, or has merely been cropped."""
+    """Applies while the cache seems as the call left it, or merely cropped.
+
+    An edit that goes unnoticed can cost only drafts: the target reads the cache itself.
+    """
 
     def __init__(self) -> None:
         self._end: _End | None = None

@@ -1,7 +1,6 @@
 """`mtp.generate` and `mtp.decoder`. transformers prepares the request, and our loop serves it."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,10 +11,8 @@ from transformers import Cache, PreTrainedModel
 from mtp.engine.engine import Engine
 from mtp.engine.request import Drafting
 from mtp.engine.stats import Stats, timing
-from mtp.generation.call import Call
+from mtp.generation.call import Call, ending_on_failure, settings
 from mtp.generation.inputs import cache_in
-from mtp.generation.obstacles import obstacle_before_loop
-from mtp.generation.stock import count_plainly
 from mtp.generation.withheld import withheld_arguments
 from mtp.head.module import Head
 from mtp.limits import MAX_DRAFT_TOKENS, MAX_TREE_SIZE
@@ -75,7 +72,7 @@ def generate_on(
     given = generate_kwargs | ({} if input_ids is None else {"input_ids": input_ids})
     call = Call(drafting, given | {"stop_strings": config.stop_strings}, True, engine)
     generative: Any = base
-    result = run(call, generative.generate, config, (), given)
+    result = call.run(generative.generate, config, **given)
     if torch.is_tensor(result):
         return Output(result, call.stats)
     fields = {
@@ -121,36 +118,6 @@ def decoder(
     return Decoder(checked_drafting(head, num_draft_tokens, lookup, tree_size))
 
 
-def settings(base: Any, arguments: Mapping[str, Any]) -> Any:
-    """Return the call's `GenerationConfig`, with what the model's own adds to it."""
-    rest = {name: value for name, value in arguments.items() if name != "generation_config"}
-    return base._prepare_generation_config(arguments.get("generation_config"), **rest)[0]
-
-
-def run(
-    call: Call,
-    generate: Callable[..., Any],
-    config: Any,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> Any:
-    """Call a base's `generate` with those arguments, and with our loop if it can take one."""
-    with timing(call.stats, "other"):
-        reason = obstacle_before_loop(config, kwargs)
-        if reason is None:
-            # Given a custom loop, transformers would look for a tokenizer that it has discarded.
-            quiet = {} if config.stop_strings is None else {"stop_strings": None}
-            result = generate(*args, **kwargs | quiet | {"custom_generate": call.loop})
-        else:
-            result = generate(*args, **kwargs)
-    if not call.stats.target:
-        call.note_plain(reason or "the base's `generate` takes no custom loop")
-        ids, prompt = getattr(result, "sequences", result), call.arguments.get("input_ids")
-        if torch.is_tensor(ids) and ids.ndim == 2:
-            count_plainly(call.stats, ids[:, 0 if prompt is None else prompt.shape[1] :], config)
-    return result
-
-
 def checked_drafting(head: Head | None, chain: Count, lookup: bool, tree: Count) -> Drafting:
     counts = ("num_draft_tokens", chain, MAX_DRAFT_TOKENS), ("tree_size", tree, MAX_TREE_SIZE)
     for name, count, most in counts:
@@ -164,17 +131,6 @@ def checked_drafting(head: Head | None, chain: Count, lookup: bool, tree: Count)
         raise TypeError(f"head must come from mtp.load_head, or be None, got {type(head).__name__}")
     size = next((count for count in (chain, tree) if count != "auto"), None)
     return Drafting(head, size, branches=chain == "auto", lookup=lookup and size != 0)
-
-
-@contextmanager
-def ending_on_failure(streamer: Any) -> Iterator[None]:
-    """End the stream after a failure too, so that its reader doesn't wait for ever."""
-    try:
-        yield
-    except BaseException:
-        if streamer is not None:
-            streamer.end()
-        raise
 
 
 def _check_input(input_ids: Tensor | None, others: Mapping[str, Any]) -> None:

@@ -2,7 +2,8 @@
 
 import sys
 import warnings
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +17,7 @@ from mtp.engine.request import Drafting, Request
 from mtp.engine.sequences import Sequences
 from mtp.engine.stats import Stats, timing
 from mtp.generation.inputs import Inputs, cache_in
-from mtp.generation.obstacles import obstacle, steady_rope
+from mtp.generation.obstacles import obstacle, obstacle_before_loop, steady_rope
 from mtp.generation.stock import count_plainly, run_stock_loop
 from mtp.head.module import Head
 from mtp.target.interface import UndraftableError
@@ -34,6 +35,20 @@ class Call:
     streams_passes: bool = False  # for one row, in place of single tokens
     engine: Engine | None = None  # by default, the base's own
     stats: Stats = field(default_factory=Stats)
+
+    def run(self, generate: Callable[..., Any], config: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a base's `generate` with those arguments, and with our loop if it can take one."""
+        with timing(self.stats, "other"):
+            if (reason := obstacle_before_loop(config, kwargs)) is None:
+                # With a custom loop, transformers would look for a tokenizer that it has discarded.
+                kwargs |= {} if config.stop_strings is None else {"stop_strings": None}
+                kwargs["custom_generate"] = self.loop
+            result = generate(*args, **kwargs)
+        if not self.stats.target:
+            self._note_plain(reason or "the base's `generate` takes no custom loop")
+            prompt = self.arguments.get("input_ids", self.arguments.get("inputs"))
+            count_plainly(self.stats, result, prompt, config)
+        return result
 
     def loop(
         self, model: PreTrainedModel, input_ids: Tensor, inputs_tensor: Any = None, **prepared: Any
@@ -53,15 +68,14 @@ class Call:
             if self.stats.passes:
                 raise
             reason = str(error)
-        self.note_plain(reason)
+        self._note_plain(reason)
         result = run_stock_loop(
             model, input_ids, arguments | {"inputs_tensor": inputs_tensor}, prepared
         )
-        ids = result if torch.is_tensor(result) else result.sequences
-        count_plainly(self.stats, ids[:, input_ids.shape[1] :], config)
+        count_plainly(self.stats, result, input_ids, config)
         return result
 
-    def note_plain(self, reason: str, extent: str = "This call") -> None:
+    def _note_plain(self, reason: str, extent: str = "This call") -> None:
         if not self.stats.plain_reason:
             message = f"{extent} is decoded without drafts, as {reason}. The result is the same."
             warnings.warn(message, stacklevel=1)
@@ -120,7 +134,7 @@ class Call:
                 why = reason = str(error)
             states = None
             if why:
-                self.note_plain(why, "Part of this call" if passes else "This call")
+                self._note_plain(why, "Part of this call" if passes else "This call")
                 with timing(self.stats, "verify"):
                     logits = inputs.step(text.ids.to(text.device))
                 yield self._choose(text, logits)
@@ -170,9 +184,30 @@ class Call:
         return [text.append(text.choose(list(logits)))]
 
 
+def settings(base: Any, arguments: Mapping[str, Any]) -> Any:
+    """Return the call's `GenerationConfig`, with what the model's own adds to it."""
+    rest = {name: value for name, value in arguments.items() if name != "generation_config"}
+    return base._prepare_generation_config(arguments.get("generation_config"), **rest)[0]
+
+
+@contextmanager
+def ending_on_failure(streamer: Any) -> Iterator[None]:
+    """End the stream after a failure too, so that its reader doesn't wait for ever."""
+    try:
+        yield
+    except BaseException:
+        if streamer is not None:
+            streamer.end()
+        raise
+
+
+def output_shape(base: PreTrainedModel) -> torch.Size | None:
+    """A wrapped or dynamically quantised output layer shows no matrix."""
+    return getattr(getattr(base.get_output_embeddings(), "weight", None), "shape", None)
+
+
 def _check_head(base: PreTrainedModel, head: Head | None) -> None:
-    shape = base.get_output_embeddings().weight.shape
-    if head is not None and shape != head.output.shape:
+    if head is not None and (shape := output_shape(base)) and shape != head.output.shape:
         raise ValueError(
             f"the head is for a base with output matrix {list(head.output.shape)}, and this one's "
             f"is {list(shape)}; load a head for it with mtp.load_head(base)"

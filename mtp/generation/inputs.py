@@ -69,6 +69,8 @@ class Inputs:
         elif length == ids.shape[1]:
             inputs = ids[:, cached:]
         batch, count = inputs.shape[:2]
+        if count == 0 and length == cached:
+            raise UndraftableError("the prompt has no token beyond those in the cache")
         if count == 0:
             raise ValueError(
                 f"the prompt has no token beyond the {cached} in the cache; pass at least one more"
@@ -78,6 +80,8 @@ class Inputs:
         if mask.shape != (batch, cached + count):
             if not self._is_first:
                 raise UndraftableError("the base's cache holds more than its text")
+            if len(mask) == batch and mask.shape[-1] > cached + count:
+                raise UndraftableError("the attention_mask is longer than the text")
             raise ValueError(
                 "attention_mask must have the shape of input_ids with any cached tokens, "
                 f"{[batch, cached + count]}, got {list(mask.shape)}"

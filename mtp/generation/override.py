@@ -1,5 +1,6 @@
 """`mtp.enable`: one model's own `generate` drafts, whoever calls it."""
 
+import functools
 import os
 import warnings
 from dataclasses import replace
@@ -12,14 +13,15 @@ from mtp.checkpoint.layout import NoHeadError
 from mtp.checkpoint.loading import load_head
 from mtp.engine.request import Drafting
 from mtp.engine.stats import Stats
-from mtp.generation.api import Count, checked_drafting, ending_on_failure, run, settings
-from mtp.generation.call import Call
+from mtp.errors import CheckpointError
+from mtp.generation.api import Count, checked_drafting
+from mtp.generation.call import Call, ending_on_failure, output_shape, settings
 from mtp.generation.obstacles import other_method
 from mtp.head.module import Head
 
 # `generate`'s parameters in order, as far as we read any.
 _POSITIONAL = (
-    *("input_ids", "generation_config", "logits_processor", "stopping_criteria"),
+    *("inputs", "generation_config", "logits_processor", "stopping_criteria"),
     *("prefix_allowed_tokens_fn", "synced_gpus", "assistant_model", "streamer"),
 )
 
@@ -30,15 +32,17 @@ class Handle:
     def __init__(self, base: Any, drafting: Drafting, source: str | None) -> None:
         """`source` is where the head came from, if it was we who loaded it."""
         self._base, self._drafting, self._source = base, drafting, source
-        self._place = base.device, base.dtype
+        self._layout, self._is_enabled = _layout(base), True
         self._earlier = vars(base).get("generate")  # the instance's own, if it had one
         self.stats: Stats | None = None  # of the call that ended last, unless that passed through
+        functools.update_wrapper(self, type(base).generate.__get__(base), updated=())
         base.generate = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         base, named = self._base, dict(zip(_POSITIONAL, args, strict=False)) | kwargs
         generate = self._earlier or type(base).generate.__get__(base)
-        if kwargs.get("custom_generate") is not None:  # That includes our own other calls.
+        # Our own other calls have a `custom_generate` too.
+        if not self._is_enabled or kwargs.get("custom_generate") is not None:
             return generate(*args, **kwargs)
         with ending_on_failure(named.get("streamer")):
             config = settings(base, named)
@@ -47,19 +51,32 @@ class Handle:
                 return generate(*args, **kwargs)
             self._follow_base()
             call = Call(self._drafting, named | {"stop_strings": config.stop_strings})
-            result = run(call, generate, config, args, kwargs)
+            result = call.run(generate, config, *args, **kwargs)
         self.stats = call.stats
         return result
 
     def _follow_base(self) -> None:
-        """A pipeline or a trainer may move or cast the base after it was enabled."""
-        place = self._base.device, self._base.dtype
-        if place != self._place and self._source is not None:
-            head = _load(self._base, self._source)
-            self._drafting, self._place = replace(self._drafting, head=head), place
+        """A pipeline or a trainer may move, cast or resize the base after it was enabled."""
+        head, layout = self._drafting.head, _layout(self._base)
+        if head is None or layout == self._layout:
+            return
+        try:
+            if self._source is not None:
+                head = _load(self._base, self._source)
+            elif output_shape(self._base) not in (None, head.output.shape):
+                raise CheckpointError("its vocabulary is of another size")
+        except CheckpointError as error:
+            warnings.warn(
+                f"The head no longer fits the base, so only lookup drafts: {error}. Call "
+                "mtp.enable with a head that does.",
+                stacklevel=3,
+            )
+            head = None
+        self._drafting, self._layout = replace(self._drafting, head=head), layout
 
     def disable(self) -> None:
-        """Give the base its earlier `generate` back. Once that is done, do nothing."""
+        """Give the base its earlier `generate` back. Inside another wrapper, only pass calls on."""
+        self._is_enabled = False
         if vars(self._base).get("generate") is self:
             del self._base.generate
             if self._earlier is not None:
@@ -107,3 +124,7 @@ def _load(base: PreTrainedModel, source: str) -> Head | None:
             stacklevel=3,
         )
         return None
+
+
+def _layout(base: PreTrainedModel) -> object:
+    return base.device, base.dtype, output_shape(base)

@@ -29,8 +29,12 @@ def run_stock_loop(
     return loop(base, input_ids, **taken | dict(prepared))
 
 
-def count_plainly(stats: Stats, new: Tensor, config: Any) -> None:
-    """Count a pass for each of the `new` tokens [batch, seq], up to a row's end token."""
+def count_plainly(stats: Stats, result: Any, prompt: Tensor | None, config: Any) -> None:
+    """Count a pass for each token that `generate` added to the prompt, up to a row's end token."""
+    ids = getattr(result, "sequences", result)
+    if not torch.is_tensor(ids) or ids.ndim != 2:
+        return  # A model's own `generate` may return anything.
+    new = ids if prompt is None else ids[:, prompt.shape[1] :]
     ends = torch.tensor([] if config.eos_token_id is None else config.eos_token_id)
     is_end = torch.isin(new.cpu(), ends).long()
     stats.new_tokens = stats.passes = int((is_end.cumsum(1) == is_end).sum())

@@ -50,7 +50,7 @@ class FusedTarget:
         room: int,
         is_continued: bool = False,
     ) -> None:
-        """If it `is_continued`, the workspace already holds what the prompt's cache does."""
+        """If it `is_continued`, the prompt's cache was filled from this workspace."""
         self._is_continued = is_continued
         assert prompt.positions is not None
         self._weights, self._path, self._prompt = weights, path, prompt
@@ -73,8 +73,7 @@ class FusedTarget:
     @torch.inference_mode()
     def read_prompt(self) -> list[Reading]:
         copies, weights = self._prompt.copies, self._weights
-        if not self._is_continued:
-            self._take_cached()
+        self._take_cached()
         texts = self._read_distinct_prompts()
         _, logits = self._project(torch.stack([x[-1:] for x in texts]))
         states = (rms_norm(x, weights.final_gain, weights.blocks[0].eps) for x in texts)
@@ -124,12 +123,21 @@ class FusedTarget:
         self._cache.reserve(max(self._lengths) + more, max(last + more, positions))
 
     def _take_cached(self) -> None:
-        visible = self._prompt.mask[:, : self._prompt.cached]
-        rows, columns = (index.to(self._device) for index in visible.nonzero(as_tuple=True))
-        slots = (visible.cumsum(1) - 1).to(self._device)[rows, columns]
+        """Even a cache that we filled is read again, as an edit to it may leave no other trace."""
+        visible, every = self._prompt.mask[:, : self._prompt.cached], slice(None)
+        slots: tuple[Tensor | slice, ...] = every, every, slice(self._prompt.cached)
+        columns = slots
+        if not visible.all():
+            rows, places = (index.to(self._device) for index in visible.nonzero(as_tuple=True))
+            slots = rows, every, (visible.cumsum(1) - 1).to(self._device)[rows, places]
+            columns = rows, every, places
         for index, *given in self._prompt.cached_entries():
-            for ours, theirs in zip(self._cache.layers[index], given, strict=True):
-                ours[rows, :, slots] = theirs.to(ours)[rows, :, columns]
+            for ours, whole in zip(self._cache.layers[index], given, strict=True):
+                theirs = whole.to(self._device)[columns]
+                if self._is_continued and theirs.dtype != ours.dtype:
+                    exact = ours[slots]  # Keep the digits that their dtype has rounded off.
+                    theirs = exact.where(exact.to(theirs.dtype) == theirs, theirs)
+                ours[slots] = theirs.to(ours.dtype)
 
     def _read_distinct_prompts(self) -> list[Tensor]:
         """Return the last block's results [seq, H] for the first of each row's copies."""

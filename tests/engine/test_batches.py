@@ -131,3 +131,24 @@ def test_drafts_share_the_samplers_noise(way, request):
     assert torch.equal(out.sequences, base.generate(ids, **options))
     likeliest = base(out.sequences).logits.softmax(-1).amax(-1).mean()
     assert likeliest < 0.05 < 0.4 < sum(out.stats.accepted) / sum(out.stats.drafted)
+
+
+@pytest.mark.filterwarnings("error:.*not finite")
+@pytest.mark.parametrize("way", ["fused", "graphs", "general"])
+def test_rows_that_end_early_read_no_unwritten_memory(way, monkeypatch):
+    (base, head), empty = tiny.guessable_model(), torch.Tensor.new_empty
+
+    def poisoned(like, *shape, **options):
+        tensor = empty(like, *shape, **options)
+        return tensor.fill_(torch.nan) if tensor.ndim == 6 else tensor  # a cache
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+    engine = bases.graphed_engine() if way == "graphs" else Engine()
+    base = bases.on_target("general" if way == "general" else "fused", base)
+    options = INPUTS | {"max_new_tokens": 30, "eos_token_id": list(range(3, 30)), "do_sample": True}
+    for seed in range(4):
+        torch.manual_seed(seed)
+        expected = base.generate(**options, pad_token_id=0)
+        torch.manual_seed(seed)
+        out = bases.generate(engine, base, head, size=3, **options, pad_token_id=0)
+        assert torch.equal(out.sequences, expected)

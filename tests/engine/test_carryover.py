@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import DynamicCache
+from transformers import DynamicCache, StaticCache
 
 from mtp.draft.guesser import Guesser
 from mtp.draft.lookup import Lookup
@@ -25,13 +25,12 @@ class Work:
 
     def __init__(self, patch):
         self.reset()
-        self._spy(patch, FusedTarget, "_take_cached", lambda _, __: self._add("copies", 1))
         self._spy(patch, Lookup, "extend", lambda a, _: self._add("indexed", len(a[1])))
         self._spy(patch, Guesser, "_unread_entries", lambda _, e: self._add("head", e[0].shape[1]))
         self._spy(patch, Guesser, "start", lambda a, _: self.guesses.append(a[0].known[0, ()]))
 
     def reset(self):
-        self.counts, self.guesses = dict.fromkeys(("copies", "indexed", "head"), 0), []
+        self.counts, self.guesses = dict.fromkeys(("indexed", "head"), 0), []
 
     def _add(self, name, count):
         self.counts[name] += count
@@ -80,7 +79,6 @@ def test_a_later_turn_reads_only_what_is_new(pair, way, lengths, cropped, monkey
     if way == "general":
         bases.hooked(pair[0])
     ids, options = second_turn(engine, pair, work, lengths=lengths, cropped=cropped)
-    assert work.counts["copies"] == 0
     assert work.counts["indexed"] <= (5 + 10 + 12) * len(lengths)
     assert work.counts["head"] < 30
     carried = work.guesses[0]
@@ -89,21 +87,39 @@ def test_a_later_turn_reads_only_what_is_new(pair, way, lengths, cropped, monkey
     assert_close(carried, work.guesses[0], atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("change", ["edit", "replace", "another call"])
+@pytest.mark.parametrize("change", ["edit", "edit .data", "replace", "another call"])
+@pytest.mark.parametrize("is_inference", [False, True])
 @pytest.mark.parametrize("engine", [Engine, bases.graphed_engine], ids=["eager", "graphs"])
-def test_what_happens_between_turns_is_followed(pair, change, engine, monkeypatch):
+def test_what_happens_between_turns_is_followed(pair, change, is_inference, engine, monkeypatch):
     engine, work = engine(), Work(monkeypatch)
 
     def between(cache):
         if change == "edit":
             cache.layers[1].values[:, :, :30] = 0
+        elif change == "edit .data":
+            cache.layers[1].values.data[:, :, :30] = 0
         elif change == "replace":
             cache.layers[0].keys = cache.layers[0].keys * 2
         else:
             bases.generate(engine, *pair, tiny.random_ids(1, 70, seed=4), 3, max_new_tokens=5)
 
-    second_turn(engine, pair, work, between)
-    assert work.counts["copies"] == 1
+    with torch.inference_mode(is_inference):
+        second_turn(engine, pair, work, between)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@torch.inference_mode()
+def test_a_static_cache_that_is_refilled_leaks_nothing(pair, dtype):
+    base, first, second = pair[0].to(dtype), *tiny.random_ids(2, 20)[:, None]
+    cache = StaticCache(base.config, 60)
+    bases.generate(None, base, None, first, past_key_values=cache, **OPTIONS)
+    cache.reset()
+    base(second[:, :15], past_key_values=cache)
+    out, expected = (
+        bases.generate(engine, base, None, second, past_key_values=given, **OPTIONS)
+        for engine, given in ((None, cache), (Engine(), copy.deepcopy(cache)))
+    )
+    assert_close(out.logits, expected.logits, atol=0.02, rtol=0.02)
 
 
 def test_our_copy_goes_with_the_cache(pair, monkeypatch):

@@ -1,6 +1,7 @@
 """`mtp.enable`, as callers that know nothing of it meet it."""
 
 import copy
+import inspect
 import warnings
 
 import pytest
@@ -132,3 +133,37 @@ def test_a_streamer_that_raises_harms_no_later_call(pair):
         pair[0].generate(PROMPT, max_new_tokens=12, streamer=streamer)
     assert streamer[-1] == "end"
     assert torch.equal(pair[0].generate(PROMPT, max_new_tokens=12), expected)
+
+
+@pytest.mark.parametrize("size", [tiny.VOCAB + 8, tiny.VOCAB - 8])
+@pytest.mark.parametrize("given", ["folder", "head"])
+def test_a_resized_base_goes_on(pair, given, size, tmp_path):
+    (base, head), prompt = pair, PROMPT % 50
+    head.save_pretrained(tmp_path)
+    mtp.enable(base, tmp_path if given == "folder" else head)
+    base.resize_token_embeddings(size, mean_resizing=False)
+    expected = type(base).generate(base, prompt, max_new_tokens=9)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(2):
+            assert torch.equal(base.generate(prompt, max_new_tokens=9), expected)
+    assert sum("only lookup drafts" in str(one.message) for one in caught) == (given == "head")
+
+
+def test_a_tracer_can_wrap_the_handle_and_it_can_still_be_disabled(pair):
+    base, signature = pair[0], inspect.signature(pair[0].generate)
+    handle = mtp.enable(*pair)
+    assert (base.generate.__name__, inspect.signature(base.generate)) == ("generate", signature)
+    base.generate = lambda *args, **kwargs: handle(*args, **kwargs)
+    base.generate(PROMPT, max_new_tokens=3)
+    handle.disable()
+    assert base.generate(PROMPT, max_new_tokens=5).shape[1] == 14
+    assert handle.stats.new_tokens == 3
+
+
+@pytest.mark.parametrize("name", ["inputs", "input_ids"])
+def test_a_plain_call_counts_only_new_tokens(pair, name):
+    base, handle = pair[0], mtp.enable(*pair)
+    base.heal_tokens = lambda ids, tokenizer: ids
+    with pytest.warns(UserWarning, match="token_healing"):
+        base.generate(**{name: PROMPT}, token_healing=True, max_new_tokens=4)
+    assert handle.stats.new_tokens == 4

@@ -56,6 +56,7 @@ class OwnCache(DynamicCache):
         (lambda _: {"cache_implementation": "static"}, ""),
         (lambda _: {"generation_config": GenerationConfig(cache_implementation="static")}, ""),
         (lambda base: {"past_key_values": StaticCache(base.config, 40)}, ""),
+        (lambda _: {"attention_mask": torch.tensor([[0] + [1] * 11])}, "longer than the text"),
         (lambda _: {"guidance_scale": 1.5}, ""),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -101,6 +102,10 @@ def compile_a_part(base):
     base.model.norm = torch.compile(base.model.norm, backend="eager")
 
 
+def wrap_the_output_layer(base):
+    base.lm_head = torch.nn.Sequential(base.lm_head)
+
+
 def shift_tokens(base):
     prepare = base.prepare_inputs_for_generation
 
@@ -119,6 +124,7 @@ def shift_tokens(base):
         (shift_tokens, "logits differ"),
         (compile_forward, ""),
         (compile_a_part, ""),
+        (wrap_the_output_layer, ""),
     ],
 )
 def test_ways_to_wrap_a_base(wrap, reason):
@@ -269,3 +275,12 @@ def test_another_default_device(target):
 def test_a_batch_without_positions_is_plain_in_half_precision():
     base = sweep.build("BloomForCausalLM").bfloat16()
     decode_both_ways(base, None, lambda: padded([3, 6]) | {"max_new_tokens": 4}, "position_ids")
+
+
+def test_a_cache_that_holds_the_whole_prompt():
+    base, head = tiny.guessable_model()
+
+    def options():
+        return PROMPT | {"past_key_values": base(**PROMPT).past_key_values}
+
+    decode_both_ways(base, head, options, "no token beyond")
