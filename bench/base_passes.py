@@ -3,10 +3,10 @@
 from contextlib import contextmanager
 
 import torch
-from mtp.generation.prepared import CACHE_NAMES
 
 from mtp.target.interface import Tree
 from mtp.target.prompts import PromptBatch
+from mtp.target.runner import CACHE_NAMES
 from mtp.target.selection import Targets
 
 
