@@ -48,7 +48,7 @@ def test_the_readmes_example_runs():
     code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     names = {}
     exec(code, names)
-    assert names["out"].stats.tokens_per_pass > 1
+    assert names["handle"].stats.tokens_per_pass > 1
 
 
 def test_the_wheel_holds_both_packages_and_the_head(tmp_path):

@@ -49,8 +49,8 @@ def test_an_adapter_folder(ernie, tmp_path, capsys):
     command = ["generate", str(adapter), "Hi", "--max-new-tokens", "4"]
     assert main([*command, "--compare"]) == 0
     assert main([*command, "--load-in-4bit"]) == 0
-    assert main(["inspect", str(adapter)]) == 1
-    assert f"give its base, {ernie}" in capsys.readouterr().err
+    assert main(["inspect", str(adapter)]) == 0
+    assert f"Found in: {ernie}\n" in capsys.readouterr().out
 
 
 def test_a_base_is_never_left_random(ernie):
