@@ -100,6 +100,12 @@ class OneDnnMatrix(Matrix):
         return token_ids[rows], probabilities
 
 
+def _to_seven_bits(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Without VNNI, oneDNN adds pairs of products in 16 bits, which all eight would overflow."""
+    scale = weight.float().abs().amax(1).div(63).clamp_min(torch.finfo(torch.float32).tiny)
+    return (weight / scale[:, None]).round().to(torch.int8), scale
+
+
 class Storage:
     """Where a head's tensors go, and in what form."""
 
@@ -119,7 +125,8 @@ class Storage:
         bias = None if bias is None else self.put(bias)
         if not self.is_int8:
             return Matrix(self.put(weight[:, columns]), None, bias, self.backend)
-        values, scale = quantize_rows(weight.to(self.like.device))
+        quantize = _to_seven_bits if self.backend == "torch" else quantize_rows
+        values, scale = quantize(weight.to(self.like.device))
         values = values[:, columns].contiguous()
         if self.backend == "torch":
             return OneDnnMatrix(values, scale, bias, self.like.dtype)

@@ -139,7 +139,8 @@ def test_a_draft_vocabulary_in_int8(ernie, tmp_path, log):
     with engine(ernie.base, speculation(with_draft_vocab(ernie, tmp_path, int8=True))) as llm:
         answers = answer(llm, prompts(9, 20, 33))
         [logits] = llm.collective_rpc(lambda w: w.get_draft_model().compute_logits(states))
-    reference = Reference(ernie, draft_vocab=DRAFT_VOCAB, int8=True)
+    largest = 63 if IS_CPU_BUILD else 127
+    reference = Reference(ernie, draft_vocab=DRAFT_VOCAB, int8=True, largest=largest)
     # Sampled drafts are verified against these logits, so the other tokens must have no mass.
     tolerance = 0.05 if IS_CPU_BUILD else 1e-4
     torch.testing.assert_close(logits, reference.logits(states), atol=tolerance, rtol=0)

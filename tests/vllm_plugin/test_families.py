@@ -41,7 +41,7 @@ def test_a_qwen_base_with_a_recurrent_layer_and_a_head_in_int8(tmp_path, log):
     config = speculation(with_draft_vocab(qwen, tmp_path / "small", int8=True))
     with engine(qwen.base, config, **options) as llm:
         answers = answer(llm, prompts(9, 20, 33, 14))
-    reference = Reference(qwen, draft_vocab=DRAFT_VOCAB, int8=True)
+    reference = Reference(qwen, draft_vocab=DRAFT_VOCAB, int8=True, largest=63)
     expected = sum(len(reference.passes(a.prompt, a.tokens, 3)) for a in answers)
     assert sum(len(a.passes) for a in answers) == pytest.approx(expected, rel=0.15)
     assert tokens_per_pass(answers) > 1.5
