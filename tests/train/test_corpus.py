@@ -1,5 +1,7 @@
+import json
 import math
 import random
+import re
 
 import pytest
 import torch
@@ -38,6 +40,30 @@ def test_keeps_the_bases_states_and_its_own_choices(chat):
     given = [tokenizer.decode(t[~w]) for t, w in zip(tokens, written, strict=True)]
     assert all(text.startswith("<turn>u" if chat else "<s>") for text in given)
     assert any("</s><turn>a" in text for text in given) == chat
+
+
+def test_scripts_fill_every_field_and_cover_each_kind_of_text():
+    tokenizer = tiny.byte_tokenizer()
+    dialogues, (stop,) = Dialogues(tokenizer, frozenset([2])), tokenizer.encode(".")[-1:]
+    text = ""
+    for seed in range(400):
+        script, tokens = dialogues.script(random.Random(seed), 256), []
+        for _ in range(512):
+            wanted = script.send(tokens[-1] if tokens else None)
+            tokens.append(wanted if isinstance(wanted, int) else stop)
+        text += tokenizer.decode(tokens) + "\n"
+    assert not re.search(r"\{\w+\}", text)
+    tools = [json.loads(tool) for tool in re.findall(r'\{"name".*\}{4}', text)]
+    assert {tool["parameters"]["type"] for tool in tools} == {"object"}
+    for kind in (
+        "```python",
+        "JSON object",
+        "Summarize",
+        r"[\u0430-\u044f]",
+        r"[\u4e00-\u9fff]",
+        "¿",
+    ):
+        assert re.search(kind, text), kind
 
 
 def test_the_seed_decides_the_text():

@@ -1,5 +1,6 @@
 """Scripts for a base model that talks to itself: which tokens are given, and which it writes."""
 
+import json
 import random
 import re
 from collections.abc import Generator
@@ -105,10 +106,20 @@ class Dialogues:
                 yield from self._give(self._encode(piece))
             elif piece == "passage":
                 yield from self._passage(rng, int(length * rng.uniform(0.2, 0.5)))
+            elif piece == "tool":
+                yield from self._give(self._encode(self._tool(rng)))
+            elif piece == "code":
+                yield from self._write(request, rng.randint(24, 48), "\n", slack=16)
             elif piece == "problem":
                 yield from self._write(request, 8, "?", slack=72)
             else:
                 yield from self._write(request, 12 if piece == "sentence" else 3, ".?\n", slack=32)
+
+    def _tool(self, rng: random.Random) -> str:
+        thing, argument = rng.choices(self._words, k=2)
+        kinds = {argument: {"type": rng.choice(["string", "integer"])}}
+        name = f"{rng.choice(openings.TOOL_VERBS)}_{thing}"
+        return json.dumps({"name": name, "parameters": {"type": "object", "properties": kinds}})
 
     def _passage(self, rng: random.Random, length: int) -> Script:
         """Write about `length` tokens, in paragraphs that each have an opening of their own."""

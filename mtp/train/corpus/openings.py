@@ -2,8 +2,9 @@
 
 In a task, `{topic}`, `{name}`, `{number}` and `{language}` are drawn from the lists here, and
 `{word}` and `{entity}` from the tokenizer's vocabulary. `{line}` lets the base finish the sentence,
-`{problem}` lets it write up to a question mark, `{passage}` lets it write a long text, and
-`{foreign}` a sentence in another language.
+`{problem}` lets it write up to a question mark, `{passage}` lets it write a long text, `{code}` a
+few lines of a program, and `{foreign}` a sentence in another language. `{tool}` is a function's
+schema.
 """
 
 
@@ -45,6 +46,7 @@ FOREIGN_STARTS = {
     "Portuguese": _words("O governo, A cidade, Não é, Os alunos"),
     "Dutch": _words("De regering, Het is, Er zijn, Wij hebben"),
 }
+TOOL_VERBS = _words("get, find, search, create, update, send, calculate, list")
 # Real prompts hold names that a model could not have guessed, and that an answer has to copy.
 PARAGRAPH_STARTS = (
     "A new report on {topic}",
@@ -108,13 +110,37 @@ _REQUESTS = (
     "Write an email to {name} {entity}{line}",
     "Imagine that you are{line} How{line}",
     "Act as an expert on {topic}. Can you{line}",
+    "Correct the grammar: She{line}",
+    "Rewrite this more formally: I{line}",
+)
+_PROGRAMS = (
     "Write a Python function that{line}",
+    "Write a Python class for a {word}{line}",
     "Write a program to{line}",
     "Implement{line}",
     "How do I use SQL to{line}",
     "In JavaScript, how{line}",
-    "Correct the grammar: She{line}",
-    "Rewrite this more formally: I{line}",
+    "Write a C++ function that{line}",
+    "Write a shell script that{line}",
+    "Explain this code.\n```python\ndef get_{word}({code}\n```",
+    "Find the bug, and fix it.\n```python\ndef {word}({code}\n```",
+    "Add comments.\n```javascript\nfunction {word}({code}\n```",
+    "Describe {name} {entity}, {number}, who works on {topic}, as a JSON object.",
+    "Give a JSON array of three records about {topic}.",
+    "Put this in JSON: {entity} was{line}",
+    "You can call this tool:\n{tool}\nReply with the call alone, as JSON. Can you{line}",
+    "Tools:\n{tool}\n{tool}\nAnswer as <tool_call>[...]</tool_call>. I need{line}",
+)
+_IN_OTHER_LANGUAGES = tuple(
+    f"{start}{{sentence}}"
+    for start in _words(
+        """Comment, Pourquoi les, Qu'est-ce que, Peux-tu, Parle-moi de, Rédige un, Je voudrais,
+        Was ist, Warum, Wie kann man, Kannst du, Beschreibe die, Ich möchte, Nenne drei,
+        ¿Qué es, ¿Cuáles son, ¿Puedes, Explica, Háblame de, Necesito, Dame una,
+        Come si, Che cos'è, Scrivi una, O que é, Como posso, Escreva um, Wat is, Hoe kan ik,
+        Что такое, Почему, Как можно, Объясни, Опиши, Какие, Помоги мне,
+        什么是, 为什么, 如何, 请介绍, 请写一个, 我想知道, 你能, なぜ, 日本の"""
+    )
 )
 _PROBLEMS = (
     "Solve for x:{line}",
@@ -139,7 +165,10 @@ _TRANSLATIONS = (
     "Translate into {language}: The{line}",
 )
 # A kind is drawn first, so that a kind's share doesn't depend on the length of its list.
-SHORT_TASKS = (_QUESTIONS, _QUESTIONS, _REQUESTS, _REQUESTS, _PROBLEMS, _TRANSLATIONS)
+SHORT_TASKS = (
+    *(_QUESTIONS, _REQUESTS, _PROBLEMS, _TRANSLATIONS) * 2,
+    *(_QUESTIONS, _REQUESTS, _PROGRAMS, _IN_OTHER_LANGUAGES),
+)
 QUOTING_TASKS = (
     "Summarize this text.\n\n{passage}",
     "Give a short summary: {passage}",
