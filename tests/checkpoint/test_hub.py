@@ -4,11 +4,10 @@ import hashlib
 import json
 import re
 import shutil
-import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants
 
 import mtp
 from mtp.checkpoint.reading import read_config, read_head
@@ -16,6 +15,7 @@ from mtp.cli.main import main
 from tests import tiny
 from tests.checkpoint import variants
 from tests.checkpoint.variants import assert_same_logits
+from tests.loopback_hub import serving_as_the_hub
 
 REPO = "owner/ernie"
 COMMITS = {"main": "a" * 40, "old": "b" * 40}
@@ -71,20 +71,8 @@ def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.root, server.downloads, server.requests = tmp_path / "hub", set(), 0
     server.main, server.old = (server.root / commit for commit in COMMITS.values())
-    address = f"http://127.0.0.1:{server.server_port}"
-    files = address + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "ENDPOINT", address)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setattr(hf_api.api, "endpoint", address)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-    yield server
-    server.shutdown()
-    server.server_close()
+    with serving_as_the_hub(server, tmp_path / "cache", monkeypatch):
+        yield server
 
 
 def publish(folder, clean, tensors):
