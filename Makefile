@@ -3,13 +3,16 @@ BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT := Write a Python function that checks whether a number is prime, and explain how it works.
 
-.PHONY: demo test test-oldest test-bench test-vllm test-vllm-cpu test-vllm-official lint bench
+.PHONY: demo test test-slow test-oldest test-bench test-vllm test-vllm-cpu test-vllm-official lint bench
 
 demo: .venv/installed
 	$(BIN)/mtp generate $(MODEL) "$(PROMPT)" --compare --max-new-tokens 160
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 -m "not slow"
+
+test-slow: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 -m slow
 
 # The oldest Triton, transformers and Numba that we support.
 test-oldest: .venv-oldest/installed

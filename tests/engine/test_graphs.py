@@ -160,6 +160,7 @@ def test_a_pass_takes_six_launches_for_each_layer(launches):
     assert marks[2] - marks[1] <= 6 * base.config.num_hidden_layers + 2
 
 
+@pytest.mark.slow
 def test_trees_on_the_triton_kernels(tmp_path, triton_device):
     base, head = tiny.guessable_model()
     head.save_pretrained(tmp_path)

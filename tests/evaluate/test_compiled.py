@@ -84,6 +84,7 @@ def test_a_model_that_would_run_eagerly_is_skipped():
     assert "doesn't compile this model" in compare(base, (1, 4)).skipped["compiled"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 def test_the_real_compiler():
     base, _ = tiny.guessable_model(num_hidden_layers=1)

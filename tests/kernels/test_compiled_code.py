@@ -47,6 +47,7 @@ def check(compile_cases, cases):
                     assert report.tensor_core, (case, report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_on_every_target(target, compile_cases):
     cases = [Case(target, stage, ERNIE, rows) for stage in KERNELS for rows in (1, 8)]
@@ -56,6 +57,7 @@ def test_every_kernel_on_every_target(target, compile_cases):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_verify_passes_and_prompts_of_real_bases(target, compile_cases):
     mistral, mimo, qwen3 = (BASE_SHAPES[name] for name in ("mistral-7b", "mimo-7b", "qwen3-8b"))
@@ -79,6 +81,7 @@ def test_the_size_of_a_tree_causes_no_compilation(compile_cases):
     assert len({reports[0].binary for reports in compiled}) == 2
 
 
+@pytest.mark.slow
 def test_other_dtypes_shapes_and_options(compile_cases):
     smol, large = SHAPES["smollm2-135m"], SHAPES["ernie-300b"]
     widest_heads = Shape(2048, 8, 4, 256, 1, 1)
@@ -100,6 +103,7 @@ def test_other_dtypes_shapes_and_options(compile_cases):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", KERNELS)
 def test_random_shapes(stage, compile_cases):
     rng, cases = random.Random(stage), []

@@ -83,6 +83,7 @@ def test_each_node_has_its_own_paths_logits(family, seed, way):
     follow_random_trees(bases.on_target(name, bases.random_base(family, seed)), targets, name, seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", bases.FUSED_FAMILIES)
 def test_the_same_on_the_triton_kernels(family, triton_device):
     targets = Targets("triton", tiny.replaying_capture if triton_device == "cpu" else None)
