@@ -19,7 +19,7 @@ from openai import OpenAI
 
 import mtp
 from bench import hardware
-from mtp.cli.head import find_head
+from mtp.cli.head import head_if_any
 from mtp.cli.models import Models
 from mtp.cli.options import (
     add_base_options,
@@ -117,7 +117,7 @@ def main():
     arguments = parser.parse_args()
     prompts = sample(read_prompts(arguments.prompts), arguments.sample)
     models = Models(arguments)
-    mtp.enable(models.ours, find_head(models.ours, arguments))
+    mtp.enable(models.ours, head_if_any(models.ours, arguments))
     head = ["--backend", arguments.backend, *(["--head", arguments.head] if arguments.head else [])]
     placing = ["--device", str(models.ours.device), "--dtype", models.precision()["dtype"]]
     with ExitStack() as stack:

@@ -16,7 +16,7 @@ def pytest_configure():
     """Compile the CPU kernels now: once for all workers, and outside any test's deadline."""
     from mtp_kernels.backend import resolve_backend
 
-    if find_spec("vllm") is None:  # Its CPU engine can't start once Numba is loaded.
+    if find_spec("vllm") is None:  # Its tests start engines here, which loading Numba would stop.
         resolve_backend("auto", torch.empty(0))
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from huggingface_hub import ModelCard
 
-from mtp.bundle.entry import HOOK_FILE
+from mtp.bundle.model_files import licence_files
 from mtp.checkpoint.files import Checkpoint
-from mtp.checkpoint.finding import BUNDLED_HEAD
+from mtp.checkpoint.finding import BUNDLED_HEAD, HOOK_FILE
 from mtp.head.sharing import CARD_FILE, TAGS, front_matter, hub_name
 
 _INHERITED = ("license", "license_name", "license_link", "language")
@@ -41,6 +41,10 @@ print(chat([{{"role": "user", "content": "Why is the sky blue?"}}]))
 That file makes `generate` draft with the head in `{BUNDLED_HEAD}/`. Any other program can ignore
 both, and load this as an ordinary model.
 """
+
+
+def has_licence(base: Checkpoint) -> bool:
+    return "license" in _inherited(base) or bool(licence_files(base))
 
 
 def _inherited(base: Checkpoint) -> dict[str, Any]:

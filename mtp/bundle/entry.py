@@ -1,13 +1,11 @@
 """What a bundle's `custom_generate/generate.py` calls. Bundles on the hub name `generate_v1`."""
 
 import threading
-from functools import partial
 from typing import Any
 
 from mtp.checkpoint.loading import load_head
-from mtp.generation.override import enable
+from mtp.generation.override import enable, is_bundle_hook
 
-HOOK_FILE = "custom_generate/generate.py"
 # transformers checks a plain import itself, and would advise installing another project's `mtp`.
 HOOK = '''"""Makes `generate` draft with the head in mtp_head/. fused-mtp bundle, format 1."""
 
@@ -22,6 +20,9 @@ except ImportError as error:
 
 def generate(*args, model, **kwargs):
     return generate_v1(model, *args, **kwargs)
+
+
+generate.enables_mtp = True
 '''
 
 _FIRST_CALL = threading.Lock()
@@ -38,6 +39,6 @@ def generate_v1(model: Any, /, *args: Any, **kwargs: Any) -> Any:
             # The handle replaces transformers' own binding, but not what a caller put around it.
             if hook is None:
                 del model.generate
-            elif not (isinstance(hook, partial) and hook.keywords.get("model") is model):
+            elif not is_bundle_hook(hook):
                 model.generate = hook
     return model._bundle_generate(*args, **kwargs)

@@ -47,7 +47,11 @@ def tokenizer_files(checkpoint: Checkpoint) -> dict[str, Path]:
 
 
 def setting_files(checkpoint: Checkpoint) -> dict[str, Path]:
-    return _with_code(checkpoint, _fetch(checkpoint, _SETTINGS + _LICENCES))
+    return _with_code(checkpoint, _fetch(checkpoint, _SETTINGS)) | licence_files(checkpoint)
+
+
+def licence_files(checkpoint: Checkpoint) -> dict[str, Path]:
+    return _fetch(checkpoint, _LICENCES)
 
 
 def code_request(files: dict[str, Path]) -> str | None:

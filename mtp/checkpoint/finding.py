@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 BUNDLED_HEAD = "mtp_head"
+HOOK_FILE = "custom_generate/generate.py"
 
 Source = str | os.PathLike[str]
 Reader = Callable[[Checkpoint], Layout]
@@ -98,7 +99,14 @@ def _in_model(checkpoint: Checkpoint, read: Reader) -> Layout:
 
 def _bundled(checkpoint: Checkpoint) -> Checkpoint | None:
     folder, is_one_file = checkpoint.folder, Path(checkpoint.source).expanduser().is_file()
-    if is_one_file or not folder.has(f"{BUNDLED_HEAD}/{CONFIG_FILE}"):
+    if is_one_file:
+        return None
+    if not folder.has(f"{BUNDLED_HEAD}/{CONFIG_FILE}"):
+        if folder.has(HOOK_FILE) and b"fused-mtp bundle" in folder.fetch(HOOK_FILE).read_bytes():
+            raise CheckpointError(
+                f"{checkpoint.source} is a bundle that has lost its head, {BUNDLED_HEAD}/; "
+                "download or copy it again, or name another head"
+            )
         return None
     for name in (CONFIG_FILE, WEIGHTS_FILE):
         folder.fetch(f"{BUNDLED_HEAD}/{name}")

@@ -81,8 +81,8 @@ def describe_gain(stats: Stats, seconds: float) -> str:
     if stats.passes >= stats.new_tokens:
         return f"{speed}. No draft was accepted, so each took a pass of the model."
     return (
-        f"{speed}. The model ran {stats.passes} times in place of {stats.new_tokens}, and wrote "
-        "its own text."
+        f"{speed}. The model ran {stats.passes} times in place of {stats.new_tokens}, for the "
+        "same text."
     )
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+import warnings
 
 from mtp.cli.options import DTYPES, Commands, add_head_option, add_model_options, add_out_option
 
@@ -21,9 +22,9 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from mtp.bundle.card import bundle_card
-    from mtp.bundle.entry import HOOK, HOOK_FILE
-    from mtp.checkpoint.finding import BUNDLED_HEAD
+    from mtp.bundle.card import bundle_card, has_licence
+    from mtp.bundle.entry import HOOK
+    from mtp.checkpoint.finding import BUNDLED_HEAD, HOOK_FILE
     from mtp.checkpoint.reading import read_layout
     from mtp.cli.head import how_to_train
     from mtp.cli.whole_model import WholeModel, check_fit
@@ -44,6 +45,12 @@ def run(arguments: argparse.Namespace) -> None:
         write_text(folder / HOOK_FILE, HOOK)
         has_code = model.code_request is not None
         write_text(folder / CARD_FILE, bundle_card(model.base, model.is_adapter, has_code))
+    if not has_licence(model.base):
+        warnings.warn(
+            f"No licence was found among the files of {model.base.source}, so the bundle has "
+            "none. Add the model's before you share it.",
+            stacklevel=1,
+        )
     out = shlex.quote(str(arguments.out))
     print(f"Saved the {'merged ' * model.is_adapter}model and its head in {arguments.out}.")
     print(f"Serve it with:\nmtp serve {out}{' --trust-remote-code' * has_code}")

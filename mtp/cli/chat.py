@@ -1,6 +1,7 @@
 """`mtp chat`."""
 
 import argparse
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -49,6 +50,8 @@ def run(arguments: argparse.Namespace) -> None:
         try:
             if turn.strip() == "/clear":
                 conversation.clear()
+            elif is_typed and re.fullmatch("/[a-z]+", turn.strip()):
+                print(_HELP, file=sys.stderr)
             elif turn.strip():
                 conversation.answer(turn, is_typed)
         except ValueError as error:
@@ -60,7 +63,16 @@ def run(arguments: argparse.Namespace) -> None:
 def _turns(is_typed: bool) -> Iterator[str]:
     lines: list[str] = []
     size = 0
-    while (line := _line(is_typed, "... " if lines else "\n> ")) is not None:
+    while True:
+        try:
+            line = _line(is_typed, "... " if lines else "\n> ")
+        except KeyboardInterrupt:
+            if not is_typed:
+                raise
+            lines, size = [], 0  # As in a shell, it drops what was typed and not the conversation.
+            continue
+        if line is None:
+            break
         if (size := size + len(line)) > MAX_TEXT_CHARACTERS:
             raise ValueError(
                 f"a turn has over {MAX_TEXT_CHARACTERS:,} characters, which is the limit; send a "

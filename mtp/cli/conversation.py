@@ -12,7 +12,7 @@ from rich.console import Console
 from transformers import Cache
 
 from mtp.cli.answer import describe_drafting, describe_gain, fitting_prompt, notes_console
-from mtp.cli.head import find_head, suggest_training
+from mtp.cli.head import head_if_any, suggest_training
 from mtp.cli.models import Models
 from mtp.cli.options import drafting_options, generate_options
 from mtp.cli.streamer import ColourStreamer, decode
@@ -30,7 +30,7 @@ class Conversation:
                 f"{arguments.model} has no chat template; give a chat model, or continue a text "
                 "with `mtp generate`"
             )
-        if (head := find_head(self._base, arguments)) is None:
+        if (head := head_if_any(self._base, arguments)) is None:
             suggest_training(arguments)
         self._head, self._notes, self._is_described = head, notes_console(), False
         self._seed = secrets.randbits(32) if arguments.seed is None else arguments.seed

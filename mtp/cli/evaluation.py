@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 
 from mtp.checkpoint.settings import declared_layers
 from mtp.cli.base_model import load_base
-from mtp.cli.head import find_head, how_to_train, suggest_training
+from mtp.cli.head import head_if_any, how_to_train, suggest_training
 from mtp.cli.models import Models
 from mtp.cli.options import generate_options
 from mtp.data.chat import encode_prompt
@@ -101,7 +101,7 @@ class Evaluation:
         for name in names:
             base = self._plain_model() if name.variant == FLOAT32 else self.base
             source = arguments.heads[name.head - 1] if name.head else arguments.head
-            head = find_head(base, argparse.Namespace(**vars(arguments) | {"head": source}))
+            head = head_if_any(base, argparse.Namespace(**vars(arguments) | {"head": source}))
             self._has_head = head is not None
             if head is None and name.family == "head":
                 needy = "--conventions" if name in _CONVENTIONS and arguments.conventions else name

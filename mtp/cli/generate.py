@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
     prompt = _prompt(arguments.prompt)
 
     from mtp.cli.answer import Answer
-    from mtp.cli.head import find_head, suggest_training
+    from mtp.cli.head import head_if_any, suggest_training
     from mtp.cli.models import Models
 
     models = Models(arguments)
@@ -65,7 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
             stacklevel=1,
         )
     answer = Answer(models, prompt, arguments)
-    if (head := find_head(models.ours, arguments)) is None:
+    if (head := head_if_any(models.ours, arguments)) is None:
         suggest_training(arguments)
     answer.show(head)
 

@@ -14,7 +14,7 @@ from mtp.cli.options import base_option_words
 from mtp.head.module import Head
 
 
-def find_head(base: PreTrainedModel, arguments: argparse.Namespace) -> Head | None:
+def head_if_any(base: PreTrainedModel, arguments: argparse.Namespace) -> Head | None:
     """Return None only if no head was named, and the model neither has nor promises one."""
     try:
         return load_head(base, arguments.head, arguments.backend)

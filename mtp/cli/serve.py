@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("the server takes no map of modules; give --device-map auto")
     model = arguments.model
     name = arguments.name or (
-        model if _is_below(model) else Path(model).expanduser().resolve().name
+        PurePath(model).as_posix() if _is_below(model) else Path(model).expanduser().resolve().name
     )
 
     from mtp.cli.server import serve

@@ -15,8 +15,8 @@ import torch
 import transformers
 from transformers.cli.serve import Serve
 
-from mtp.bundle.entry import HOOK_FILE
 from mtp.bundle.served import hook
+from mtp.checkpoint.finding import HOOK_FILE
 from mtp.checkpoint.formats import read_json
 from mtp.checkpoint.layout import Layout
 from mtp.checkpoint.location import Repository
@@ -112,9 +112,14 @@ def _leave_class_to_auto(folder: Path) -> None:
 @contextmanager
 def _ending_cleanly() -> Iterator[None]:
     """Once it has stopped, the server passes SIGTERM on, which would leave the folder behind."""
-    before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    before = {signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))}
+    # So would a closed terminal. Under nohup, that signal stays ignored.
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
+        before[signal.SIGHUP] = signal.SIG_DFL
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)
         gc.unfreeze()  # A signal skips the server's own call, and Triton would report leaks.

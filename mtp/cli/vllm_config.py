@@ -13,6 +13,7 @@ from mtp.vllm_plugin import speculative_config
 from mtp.vllm_plugin.schedule import best_schedule, with_schedule
 
 _MOST_PROMPTS = 1024
+_MOST_NOISE = 0.1
 
 
 def add_parser(commands: Commands) -> None:
@@ -45,19 +46,23 @@ def run(arguments: argparse.Namespace) -> None:
             raise ValueError(f"--{name.replace('_', '-')} is only for tuning; add --tune")
     if not 0 <= (arguments.temperature or 0) <= 2:
         raise ValueError(f"vLLM takes a --temperature from 0 to 2, got {arguments.temperature}")
-    config = speculative_config(arguments.model, arguments.head, arguments.num_draft_tokens)
     if arguments.tune:
-        config = _tuned(arguments, config)
+        config = _tuned(arguments)
+    else:
+        config = speculative_config(arguments.model, arguments.head, arguments.num_draft_tokens)
     print(json.dumps(config, ensure_ascii=False))
 
 
-def _tuned(arguments: argparse.Namespace, config: dict[str, Any]) -> dict[str, Any]:
+def _tuned(arguments: argparse.Namespace) -> dict[str, Any]:
     from mtp.evaluate.prompts import read_prompts, sample
     from mtp.vllm_plugin.tuning import measure
 
     prompts = sample(read_prompts(arguments.prompts), _MOST_PROMPTS)
-    options = arguments.engine_args or {}, arguments.temperature or 0.0
-    measured = measure(arguments.model, config, prompts, *options)
+    engine_args = arguments.engine_args or {}
+    if not isinstance(more := engine_args.get("speculative_config") or {}, dict):
+        raise ValueError(f"speculative_config in --engine-args must be an object, got {more!r}")
+    config = speculative_config(arguments.model, arguments.head) | more
+    measured = measure(arguments.model, config, prompts, engine_args, arguments.temperature or 0.0)
     schedule = best_schedule(measured.seconds, measured.tokens_per_pass)
     lines = ["Requests  Drafts  Tokens per pass  Decoding, against no drafts"]
     for size, seconds in measured.seconds.items():
@@ -67,8 +72,14 @@ def _tuned(arguments: argparse.Namespace, config: dict[str, Any]) -> dict[str, A
             f"{size:8}{drafts:8}{tokens:17.2f}  {tokens * seconds[0] / seconds[drafts]:.2f}x"
         )
     print(*lines, sep="\n", file=sys.stderr)
+    if measured.noise > _MOST_NOISE:
+        warnings.warn(
+            f"Like steps differed in time by {measured.noise:.0%}, so the schedule may be partly "
+            "chance. Tune again while the machine is idle.",
+            stacklevel=1,
+        )
     if not any(drafts for *_, drafts in schedule):
-        warnings.warn("Drafts paid at no load, so serve this model without a head.", stacklevel=1)
+        warnings.warn("Drafts didn't pay at any load; serve without a head.", stacklevel=1)
     return with_schedule(config, schedule)
 
 

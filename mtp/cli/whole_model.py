@@ -7,10 +7,9 @@ from pathlib import Path
 import torch
 
 from mtp.bundle import model_files
-from mtp.bundle.entry import HOOK_FILE
 from mtp.bundle.merging import merge_adapter
 from mtp.checkpoint.files import Checkpoint
-from mtp.checkpoint.finding import BUNDLED_HEAD, find_head
+from mtp.checkpoint.finding import BUNDLED_HEAD, HOOK_FILE, find_head
 from mtp.checkpoint.layout import Layout, NoHeadError
 from mtp.checkpoint.loading import check_base
 from mtp.checkpoint.location import ADAPTER_FILE

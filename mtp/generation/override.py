@@ -1,6 +1,5 @@
 """`mtp.enable`: one model's own `generate` drafts, whoever calls it."""
 
-import functools
 import os
 import warnings
 from dataclasses import replace
@@ -35,12 +34,17 @@ class Handle:
         self._layout, self._is_enabled = _layout(base), True
         self._earlier = vars(base).get("generate")  # the instance's own, if it had one
         self.stats: Stats | None = None  # of the call that ended last, unless that passed through
-        functools.update_wrapper(self, type(base).generate.__get__(base), updated=())
+        self.__name__, self.__doc__ = "generate", type(base).generate.__doc__
         base.generate = self
+
+    @property
+    def __wrapped__(self) -> Any:
+        """The class's `generate`, whose signature callers inspect. Stored, it wouldn't pickle."""
+        return type(self._base).generate.__get__(self._base)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         base, named = self._base, dict(zip(_POSITIONAL, args, strict=False)) | kwargs
-        generate = self._earlier or type(base).generate.__get__(base)
+        generate = self._earlier or self.__wrapped__
         # Our own other calls have a `custom_generate` too.
         if not self._is_enabled or kwargs.get("custom_generate") is not None:
             return generate(*args, **kwargs)
@@ -109,7 +113,14 @@ def enable(
     drafting = checked_drafting(head, num_draft_tokens, lookup, tree_size)
     if isinstance(earlier := vars(model).get("generate"), Handle):
         earlier.disable()
+    elif is_bundle_hook(earlier):  # It would enable the model again after `disable`.
+        del model.generate
     return Handle(model, drafting, None if head is None else source)
+
+
+def is_bundle_hook(generate: object) -> bool:
+    """Say whether this is a bundle's `generate`, as transformers binds it to a model."""
+    return hasattr(getattr(generate, "func", None), "enables_mtp")
 
 
 def _load(base: PreTrainedModel, source: str) -> Head | None:

@@ -1,12 +1,10 @@
 """One rank's part of a head's matrix, as the fused operations take it."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from vllm import _custom_ops as ops
 from vllm.config import VllmConfig
 
-from mtp.vllm_plugin.options import backend_of, spares_numba
+from mtp.vllm_plugin.options import backend_of
 from mtp_kernels import (
     linear_residual,
     norm_argmax,
@@ -16,7 +14,6 @@ from mtp_kernels import (
     quantize_rows,
 )
 from mtp_kernels.backend import Path
-from mtp_kernels.torch_norm import rms_norm
 
 
 def fixed(tensor: Tensor) -> nn.Parameter:
@@ -67,45 +64,6 @@ class Matrix(nn.Module):
         )[1:]
 
 
-class OneDnnMatrix(Matrix):
-    """An int8 matrix on vLLM's own CPU product, which also rounds each input row to int8."""
-
-    def __init__(self, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype):
-        super().__init__(weight.new_empty(len(weight), 0), scale, bias, "torch")
-        # oneDNN makes a packed copy of the weight, but reads the scale where it lies.
-        self._packed = ops.create_onednn_scaled_mm(weight.T, scale, dtype, True, False)
-
-    def forward(self, x: Tensor, gain: Tensor | None = None, eps: float = 0.0) -> Tensor:
-        values, scales, _ = ops.onednn_scaled_int8_quant(rms_norm(x, gain, eps).contiguous())
-        out = x.new_empty(x.shape[0], self.weight.shape[0])
-        ops.onednn_scaled_mm(self._packed, values, out, scales, None, None, self.bias)
-        return out
-
-    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
-        return residual + self.forward(x)
-
-    def swiglu(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
-        gate, up = self.forward(x, gain, eps).chunk(2, dim=-1)
-        return F.silu(gate) * up
-
-    def join(self, embeds: Tensor, hidden: Tensor, gains: Tensor, eps: float) -> Tensor:
-        normed = F.rms_norm(torch.stack([embeds, hidden], 1), gains.shape[1:], eps=eps)
-        return self.forward((normed * gains).flatten(1))
-
-    def best(
-        self, x: Tensor, token_ids: Tensor, scale: float, cap: float | None
-    ) -> tuple[Tensor, Tensor]:
-        logits = self.forward(x).float() * scale
-        probabilities, rows = (cap * (logits / cap).tanh() if cap else logits).softmax(-1).max(-1)
-        return token_ids[rows], probabilities
-
-
-def _to_seven_bits(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Without VNNI, oneDNN adds pairs of products in 16 bits, which all eight would overflow."""
-    scale = weight.float().abs().amax(1).div(63).clamp_min(torch.finfo(torch.float32).tiny)
-    return (weight / scale[:, None]).round().to(torch.int8), scale
-
-
 class Storage:
     """Where a head's tensors go, and in what form."""
 
@@ -114,7 +72,7 @@ class Storage:
         device, dtype = vllm_config.device_config.device, vllm_config.model_config.dtype
         self.like = torch.empty(0, device=device, dtype=dtype)
         # Our torch path converts an int8 matrix at every call, which is slower than none.
-        self.is_int8 = wants_int8 and (self.backend != "torch" or spares_numba(vllm_config))
+        self.is_int8 = wants_int8 and self.backend != "torch"
 
     def put(self, tensor: Tensor) -> Tensor:
         return fixed(tensor.to(self.like, copy=True, memory_format=torch.contiguous_format))
@@ -125,9 +83,5 @@ class Storage:
         bias = None if bias is None else self.put(bias)
         if not self.is_int8:
             return Matrix(self.put(weight[:, columns]), None, bias, self.backend)
-        quantize = _to_seven_bits if self.backend == "torch" else quantize_rows
-        values, scale = quantize(weight.to(self.like.device))
-        values = values[:, columns].contiguous()
-        if self.backend == "torch":
-            return OneDnnMatrix(values, scale, bias, self.like.dtype)
-        return Matrix(values, scale, bias, self.backend)
+        values, scale = quantize_rows(weight.to(self.like.device))
+        return Matrix(values[:, columns].contiguous(), scale, bias, self.backend)

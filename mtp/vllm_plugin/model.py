@@ -17,7 +17,7 @@ from mtp.vllm_plugin import log
 from mtp.vllm_plugin.block import FusedBlock
 from mtp.vllm_plugin.layer import NotYetShared, PagedHeadLayer
 from mtp.vllm_plugin.matrix import Storage
-from mtp.vllm_plugin.options import BACKEND_KEY, lookup_obstacle, spares_numba
+from mtp.vllm_plugin.options import BACKEND_KEY, check_keys, lookup_obstacle, spares_numba
 from mtp.vllm_plugin.target import (
     check_pipeline,
     check_shape,
@@ -25,7 +25,7 @@ from mtp.vllm_plugin.target import (
     warn_of_another_base,
     with_target_positions,
 )
-from mtp.vllm_plugin.versions import has_speculators
+from mtp.vllm_plugin.versions import has_speculators, sampling_fault
 from mtp.vllm_plugin.vocabulary import DraftRows
 
 
@@ -52,6 +52,7 @@ class FusedMTP(nn.Module):
         self._vllm_config = vllm_config
         self._source = draft.model, draft.revision
         head = read_config(*self._source)
+        check_keys(vllm_config)
         check_pipeline(vllm_config)
         check_shape(head, vllm_config)
         self._head = with_target_positions(head, vllm_config)
@@ -110,6 +111,8 @@ class FusedMTP(nn.Module):
                 f"The head has {head.num_nextn_predict_layers} layers, and in vLLM the first "
                 "makes every draft. Fewer of the later drafts may be accepted."
             )
+        if fault := sampling_fault(vllm.__version__, self._storage.like.is_cpu):
+            log.warning(f"{fault}.")
         if spares_numba(self._vllm_config):
             log.warning(
                 "The engine runs in your own process, where the CPU kernels would keep vLLM from "

@@ -8,6 +8,7 @@ import vllm
 from vllm.config import VllmConfig
 from vllm.triton_utils import HAS_TRITON
 
+from mtp.vllm_plugin import log
 from mtp.vllm_plugin.versions import has_speculators
 from mtp_kernels.backend import Path, resolve_backend
 
@@ -17,6 +18,13 @@ BACKEND_KEY, LOOKUP_KEY = "fused_mtp_backend", "fused_mtp_lookup"
 def option(vllm_config: VllmConfig, key: str, default: Any) -> Any:
     extra = vllm_config.additional_config
     return extra.get(key, default) if isinstance(extra, dict) else default
+
+
+def check_keys(vllm_config: VllmConfig) -> None:
+    extra = vllm_config.additional_config
+    for key in extra if isinstance(extra, dict) else ():
+        if key.startswith("fused_mtp") and key not in (BACKEND_KEY, LOOKUP_KEY):
+            log.warning(f"{key} is ignored: the keys are {BACKEND_KEY} and {LOOKUP_KEY}.")
 
 
 def backend_of(vllm_config: VllmConfig) -> Path:

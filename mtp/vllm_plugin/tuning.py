@@ -16,6 +16,7 @@ from typing import Any
 from mtp.data.chat import encode_prompt
 from mtp.evaluate.prompts import Prompt
 from mtp.vllm_plugin.schedule import with_schedule
+from mtp.vllm_plugin.versions import sampling_fault
 
 DEEPEST = 5
 _ROUNDS, _TIMED_STEPS = 2, 3
@@ -26,6 +27,7 @@ _FEWEST_REQUESTS = 4  # at each size, in several batches if need be
 class Measurements:
     seconds: dict[int, list[float]]  # of a step, by batch size and then by the number of drafts
     tokens_per_pass: list[float]  # by the number of drafts
+    noise: float  # how far a step's time typically is from the median of its like, as a share
 
 
 def measure(
@@ -53,6 +55,11 @@ def _measure(
     temperature: float,
 ) -> Measurements:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM logs to where the config goes.
+    import vllm
+    from vllm.platforms import current_platform
+
+    if temperature and (fault := sampling_fault(vllm.__version__, current_platform.is_cpu())):
+        raise ValueError(f"{fault}; leave out --temperature")
     llm, largest = _start(model, config, engine_args)
     try:
         return Trial(llm.llm_engine, temperature).run(prompts, largest)
@@ -92,10 +99,13 @@ class Trial:
         self._settling = 2 if engine.vllm_config.scheduler_config.async_scheduling else 1
         turns = _ROUNDS * (self._settling + _TIMED_STEPS)
         self._most_tokens = turns * sum(range(1, DEEPEST + 2)) + 2
-        self._end = engine.get_tokenizer().eos_token_id
+        ends = engine.model_config.try_get_generation_config().get("eos_token_id")
+        ends = ends if isinstance(ends, list) else [ends]
+        self._ends = {engine.get_tokenizer().eos_token_id, *ends}
         self._ended: set[str] = set()
         self._offered, self._accepted = [0] * DEEPEST, [0] * DEEPEST  # by position
         self._requests = 0
+        self._deviations: list[float] = []
 
     def run(self, prompts: Sequence[Prompt], largest: int) -> Measurements:
         limit = self._engine.model_config.max_model_len
@@ -109,10 +119,13 @@ class Trial:
                 f"no prompt leaves room for {limit - room} new tokens in max_model_len ({limit}); "
                 "raise that, or give shorter prompts"
             )
+        if too_long := len(prompts) - len(fitting):
+            print(f"Too long for max_model_len: {too_long} of the prompts", file=sys.stderr)
         pool, seconds = cycle(fitting), {}
         for size in sorted({min(2**n, largest) for n in range(largest.bit_length() + 1)}):
             times = self._time_size(pool, size)
             if times is None:
+                print(f"{size} at once don't fit in vLLM's cache or batch", file=sys.stderr)
                 break
             seconds[size] = times
             milliseconds = " ".join(f"{1000 * t:.1f}" for t in times)
@@ -120,7 +133,8 @@ class Trial:
         if not seconds:
             raise ValueError("vLLM's cache has no room for one request; give it more memory")
         shares = (a / max(n, 1) for a, n in zip(self._accepted, self._offered, strict=True))
-        return Measurements(seconds, list(accumulate(shares, initial=1.0)))
+        noise = statistics.median(self._deviations)
+        return Measurements(seconds, list(accumulate(shares, initial=1.0)), noise)
 
     def _time_size(self, pool: Iterator[list[int]], size: int) -> list[float] | None:
         """Return a step's seconds at each depth, or None if the engine can't hold such a batch."""
@@ -140,7 +154,9 @@ class Trial:
                         times[depth].append(time.perf_counter() - start)
                         self._count(outputs, depth)
             self._engine.abort_request(names)
-        return [statistics.median(times[depth]) for depth in range(DEEPEST + 1)]
+        medians = [statistics.median(times[depth]) for depth in range(DEEPEST + 1)]
+        self._deviations += [abs(t / medians[depth] - 1) for depth in times for t in times[depth]]
+        return list(accumulate(medians, max))  # A further draft that seems to save time is luck.
 
     def _add(self, prompts: Sequence[list[int]]) -> list[str]:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
@@ -168,7 +184,7 @@ class Trial:
 
     def _step(self) -> list[Any]:
         outputs: list[Any] = self._engine.step()
-        self._ended |= {o.request_id for o in outputs if self._end in o.outputs[0].token_ids}
+        self._ended |= {o.request_id for o in outputs if self._ends & {*o.outputs[0].token_ids}}
         return outputs
 
     def _set_depth(self, depth: int) -> None:

@@ -12,6 +12,17 @@ def has_speculators(version: str) -> bool:
     return (_release(version) or OLDEST) >= _FIRST_WITH_SPECULATORS
 
 
+def sampling_fault(version: str, is_cpu: bool) -> str | None:
+    """Describe the fault of an engine that can't sample beside any drafter."""
+    if not is_cpu or _release(version) != (0, 32):
+        return None
+    return (
+        f"On a CPU, vLLM {version} applies wrong temperatures while it checks any drafts, which "
+        "corrupts every text in a batch that has a sampled request. Send only temperature 0, or "
+        "serve without a head"
+    )
+
+
 def check_version(version: str) -> None:
     """Refuse a vLLM that is too old, and warn of one that is newer than any tested."""
     span = " to ".join(f"{major}.{minor}" for major, minor in (OLDEST, NEWEST))

@@ -78,6 +78,8 @@ def test_a_bundle_under_a_callers_own_settings_and_in_a_pipeline(bundled):
     expected = tiny.load_base(bundled).generate(PROMPT, max_new_tokens=4, **beams)
     assert model.generate(PROMPT, max_new_tokens=4, **beams).equal(expected)
     assert model.generate is handle
+    handle.disable()
+    assert "generate" not in vars(model)
     chat = pipeline("text-generation", str(bundled), trust_remote_code=True, device="cpu")
     chat([{"role": "user", "content": "Hi"}], max_new_tokens=8)
     assert chat.model.generate.stats.new_tokens == 8
@@ -103,6 +105,21 @@ def test_every_command_finds_its_head(bundled, tmp_path, capsys):
     again = bundle(bundled, None, tmp_path / "again")
     weights = "mtp_head/model.safetensors"
     assert (again / weights).read_bytes() == (bundled / weights).read_bytes()
+
+
+def test_a_bundle_that_has_lost_its_head_is_an_error(bundled, tmp_path, capsys):
+    shutil.copytree(bundled, lost := tmp_path / "lost", ignore=shutil.ignore_patterns("mtp_head"))
+    assert main(["generate", str(lost), "Hi"]) == 1
+    assert "lost its head" in capsys.readouterr().err
+    with pytest.raises(mtp.CheckpointError, match="lost its head"):
+        mtp.enable(tiny.load_base(lost))
+
+
+@pytest.mark.parametrize("left_out", [["LICENSE"], ["README.md"], ["LICENSE", "README.md"]])
+def test_a_bundle_without_a_licence_is_warned_of(source, tmp_path, capsys, left_out):
+    shutil.copytree(source[0], tmp_path / "model", ignore=shutil.ignore_patterns(*left_out))
+    bundle(tmp_path / "model", source[1], tmp_path / "out")
+    assert ("No licence was found" in capsys.readouterr().err) == (len(left_out) == 2)
 
 
 def test_a_native_head_and_a_models_own_code_come_along(tmp_path, capsys):

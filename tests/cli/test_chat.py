@@ -114,3 +114,15 @@ def test_an_interrupted_answer_stays_in_the_conversation(chat, guessable, monkey
     tokenizer = tiny.byte_tokenizer()
     assert f"<turn>a{tokenizer.decode(partial, True)}</s><turn>uMore" in tokenizer.decode(ids[0])
     assert out.sequences.equal(tiny.load_base(guessable[0]).generate(ids, max_new_tokens=10))
+
+
+def test_ctrl_c_at_the_prompt_and_an_unknown_command_send_nothing(chat, guessable):
+    class Interrupted(Keyboard):
+        def readline(self, *size):
+            if (line := super().readline(*size)) == "^C\n":
+                raise KeyboardInterrupt
+            return line
+
+    printed, calls = chat(guessable, "Half\\\n^C\n/quit\nHi\n", stdin=Interrupted)
+    assert printed.err.count("/exit leaves") == 2
+    assert [ids.tolist() for ids, *_ in calls] == [chat(guessable, "Hi")[1][0][0].tolist()]

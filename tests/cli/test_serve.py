@@ -182,6 +182,24 @@ def test_it_links_the_weights_keeps_to_the_loopback_and_serves_16_bits(
     assert (started["name"], started["dtype"]) == ("owner/name", "float32")
 
 
+def test_a_closed_terminal_leaves_no_folder(guessable, tmp_path, monkeypatch):
+    def serve(name, **_):
+        assert name == Path(guessable[0]).name
+        assert callable(signal.getsignal(signal.SIGHUP))
+        signal.raise_signal(signal.SIGHUP)
+
+    monkeypatch.setattr("mtp.cli.server.Serve", serve)
+    monkeypatch.chdir(Path(guessable[0]).parent)
+    model, port = f"./{Path(guessable[0]).name}/", str(free_port())
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
+    try:
+        with pytest.raises(SystemExit, match="0"):
+            main(["serve", model, *guessable[1:], "--port", port])
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert not list((tmp_path / "temp").glob("mtp-serve-*"))
+
+
 @pytest.mark.parametrize("file", ["config.json", "tokenizer_config.json", "processor_config.json"])
 def test_a_model_with_code_of_its_own_needs_trust(guessable, started, tmp_path, capsys, file):
     model = shutil.copytree(guessable[0], tmp_path / "model")

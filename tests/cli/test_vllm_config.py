@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from mtp.cli.main import main
 from mtp.vllm_plugin import speculative_config
+from mtp.vllm_plugin.tuning import Measurements
 from mtp.vllm_plugin.versions import check_version
 from tests.tiny import REAL_MODEL, ernie_with_head, save_ernie, write_tensors
 
@@ -74,6 +75,22 @@ def test_only_a_cpu_gets_a_schedule_unasked(monkeypatch, version, is_cpu, drafts
     config = speculative_config(REAL_MODEL, num_draft_tokens=drafts)
     assert list(config) == ["method", "model", "num_speculative_tokens", *further]
     assert config["num_speculative_tokens"] == 3
+
+
+@pytest.mark.parametrize("noise", [0.02, 0.3])
+def test_tuning_keeps_the_users_settings_and_tells_of_noise(monkeypatch, capsys, noise):
+    def measure(model, config, *_):
+        assert config["draft_load_config"] == {"load_format": "auto"}
+        return Measurements({1: [1.0, 1.1, 1.9]}, [1.0, 1.6, 1.8], noise)
+
+    monkeypatch.setattr("mtp.vllm_plugin.tuning.measure", measure)
+    more = {"speculative_config": {"draft_load_config": {"load_format": "auto"}}}
+    assert main(["vllm-config", REAL_MODEL, "--tune", "--engine-args", json.dumps(more)]) == 0
+    printed = capsys.readouterr()
+    config = json.loads(printed.out)
+    assert config["num_speculative_tokens_per_batch_size"] == [[1, 1, 1], [2, 2, 0]]
+    assert "draft_load_config" in config
+    assert ("partly chance" in printed.err) == (noise > 0.1)
 
 
 def test_the_entry_points_module_imports_nothing_heavy():

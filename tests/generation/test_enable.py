@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import pickle
 import warnings
 
 import pytest
@@ -78,9 +79,10 @@ def test_an_earlier_override_still_runs_and_comes_back(pair):
     assert base.generate is traced
 
 
-def test_a_copy_of_the_model_drafts_for_itself(pair):
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda base: pickle.loads(pickle.dumps(base))])
+def test_a_copy_of_the_model_drafts_for_itself(pair, clone):
     handle = mtp.enable(*pair)
-    twin = copy.deepcopy(pair[0])
+    twin = clone(pair[0])
     twin.lm_head.weight.data.neg_()
     expected = type(twin).generate(twin, PROMPT, max_new_tokens=7)
     assert torch.equal(twin.generate(PROMPT, max_new_tokens=7), expected)

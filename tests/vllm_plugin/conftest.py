@@ -53,8 +53,9 @@ def log():
     logger, lines = logging.getLogger("vllm.fused_mtp"), []
 
     def note(record):
-        if "runs in your own process" not in record.getMessage():  # as these engines do
-            lines.append(record.getMessage())
+        line = record.getMessage()  # Every engine of the CPU build gets these two warnings.
+        if "runs in your own process" not in line and "wrong temperatures" not in line:
+            lines.append(line)
         return True
 
     logger.addFilter(note)  # vLLM drops handlers when it sets up its logging.

@@ -175,8 +175,8 @@ def with_draft_vocab(planted, folder, int8=False):
     return folder
 
 
-def _rounded(matrix, largest):
-    step = matrix.abs().amax(1, keepdim=True) / largest
+def _rounded(matrix):
+    step = matrix.abs().amax(1, keepdim=True) / 127
     return (matrix / step).round() * step
 
 
@@ -190,7 +190,6 @@ class Reference:
         draft_vocab=None,
         legacy=False,
         int8=False,
-        largest=127,
         lookup=False,
         before_norm=False,
         **overrides,
@@ -207,9 +206,9 @@ class Reference:
         self._projection, self._output = self._weight("projection"), self._base.lm_head.weight
         if int8:
             for matrix in (p for p in self._block.layers.parameters() if p.ndim == 2):
-                matrix.copy_(_rounded(matrix, largest))
-            self._projection = _rounded(self._projection, largest)
-            self._output = _rounded(self._output - self._output[~self._banned].mean(0), largest)
+                matrix.copy_(_rounded(matrix))
+            self._projection = _rounded(self._projection)
+            self._output = _rounded(self._output - self._output[~self._banned].mean(0))
         if legacy:
             self._block.norm = torch.nn.Identity()
 

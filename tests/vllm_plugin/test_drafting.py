@@ -134,24 +134,18 @@ def test_the_legacy_convention_with_five_drafts_and_a_local_argmax(llama, tmp_pa
     assert_as_reference(answers, Reference(llama, legacy=True), drafts=5, at_least=1.2)
 
 
-def test_a_draft_vocabulary_in_int8(ernie, tmp_path, log):
+def test_a_draft_vocabulary_and_int8_where_the_back_end_has_it(ernie, tmp_path, log):
     states = torch.randn(5, HIDDEN, generator=torch.Generator().manual_seed(0))
     with engine(ernie.base, speculation(with_draft_vocab(ernie, tmp_path, int8=True))) as llm:
         answers = answer(llm, prompts(9, 20, 33))
         [logits] = llm.collective_rpc(lambda w: w.get_draft_model().compute_logits(states))
-    largest = 63 if IS_CPU_BUILD else 127
-    reference = Reference(ernie, draft_vocab=DRAFT_VOCAB, int8=True, largest=largest)
+    int8 = not IS_CPU_BUILD  # That one has it in workers of their own, as in test_parallel.py.
+    reference = Reference(ernie, draft_vocab=DRAFT_VOCAB, int8=int8)
     # Sampled drafts are verified against these logits, so the other tokens must have no mass.
-    tolerance = 0.05 if IS_CPU_BUILD else 1e-4
-    torch.testing.assert_close(logits, reference.logits(states), atol=tolerance, rtol=0)
-    assert f"drafting from {len(DRAFT_VOCAB)} of {VOCAB} tokens in int8" in log[-1]
-    if IS_CPU_BUILD:  # In this process, its products round their inputs too.
-        assert all(a.tokens == reference.greedy(a.prompt, a.tokens) for a in answers)
-        expected = sum(len(reference.passes(a.prompt, a.tokens, 3)) for a in answers)
-        assert sum(len(a.passes) for a in answers) == pytest.approx(expected, rel=0.1)
-    else:
-        assert_as_reference(answers, reference)
-        assert any(a.passes != Reference(ernie).passes(a.prompt, a.tokens, 3) for a in answers)
+    torch.testing.assert_close(logits, reference.logits(states), atol=1e-4, rtol=0)
+    assert f"from {len(DRAFT_VOCAB)} of {VOCAB} tokens{' in int8' * int8}, " in log[-1]
+    assert_as_reference(answers, reference)
+    assert any(a.passes != Reference(ernie).passes(a.prompt, a.tokens, 3) for a in answers)
 
 
 def test_a_base_extended_with_yarn_is_drafted_for_beyond_its_native_length(llama, log):
@@ -178,10 +172,11 @@ def test_a_fine_tune_and_settings_that_cost_drafts_are_warned_of(llama, tmp_path
     base = shutil.copytree(llama.base, tmp_path / "base")
     tuned = load_file(base / "model.safetensors")
     write_tensors(base, {name: 1.05 * tensor for name, tensor in tuned.items()})
-    options = {"additional_config": {"fused_mtp_backend": "torch"}}
+    options = {"additional_config": {"fused_mtp_backend": "torch", "fused_mtp_lokup": False}}
     with engine(base, speculation(head, max_model_len=128), **options):
         pass
     expected = (
+        "fused_mtp_lokup is ignored",
         "made for 256 positions",
         "sets max_model_len to 128",
         f"was made for tiny-llama, and {base} has other weights",

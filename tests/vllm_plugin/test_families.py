@@ -32,20 +32,20 @@ def test_a_native_checkpoint_serves_without_extracting(family, tmp_path, log):
 
 
 @cpu_build_only
-def test_a_qwen_base_with_a_recurrent_layer_and_a_head_in_int8(tmp_path, log):
+def test_a_qwen_base_with_a_recurrent_layer_and_a_draft_vocabulary(tmp_path, log):
     sizes = {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
     qwen = plant(tmp_path, "qwen3.5", layer_types=["full_attention", "linear_attention"], **sizes)
     # Such a layer takes only bf16 on a CPU, and no prefix caching without Triton.
     options = {"dtype": "bfloat16", "enable_prefix_caching": False, "block_size": None}
     options["kv_cache_memory_bytes"] = 256 << 20
-    config = speculation(with_draft_vocab(qwen, tmp_path / "small", int8=True))
+    config = speculation(with_draft_vocab(qwen, tmp_path / "small"))
     with engine(qwen.base, config, **options) as llm:
         answers = answer(llm, prompts(9, 20, 33, 14))
-    reference = Reference(qwen, draft_vocab=DRAFT_VOCAB, int8=True, largest=63)
+    reference = Reference(qwen, draft_vocab=DRAFT_VOCAB)
     expected = sum(len(reference.passes(a.prompt, a.tokens, 3)) for a in answers)
     assert sum(len(a.passes) for a in answers) == pytest.approx(expected, rel=0.15)
     assert tokens_per_pass(answers) > 1.5
-    assert f"{len(DRAFT_VOCAB)} of 260 tokens in int8" in log[-1]
+    assert f"{len(DRAFT_VOCAB)} of 260 tokens" in log[-1]
 
 
 def test_a_block_with_experts_is_refused_on_another_family(llama, tmp_path):

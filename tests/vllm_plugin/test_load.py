@@ -72,3 +72,4 @@ def test_a_trial_counts_acceptance_and_stops_at_a_batch_that_the_cache_cannot_ho
     gains = [b - a for a, b in pairwise(measured.tokens_per_pass)]
     assert 1 > gains[0] > gains[2] > 0.1
     assert len(gains) == 5
+    assert all(times == sorted(times) for times in measured.seconds.values())

@@ -91,6 +91,7 @@ def test_concurrent_openai_requests_and_the_metrics(ernie, server):
     assert counts("accepted_tokens") == [first + second + third]
     assert first > 0.4 * passes
     assert output.read_text().count("fused-mtp head is active") == 1
+    assert "Send only temperature 0" in output.read_text()
     assert "cpu backend, the head alone (lookup needs vLLM 0.35)" in output.read_text()
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from numba import cfunc, types
+from numba import __version__, cfunc, types
 from numba.core import event
 
 from mtp_kernels.cpu_ops.worker import work
@@ -53,6 +53,8 @@ def _compile_worker() -> Any:
         if sources:
             work(thread, run)
 
+    # It names the cache's index, which two releases of Numba would take from each other.
+    worker.__qualname__ = f"worker_{__version__.replace('.', '_')}"
     with event.install_listener("numba:compile", _Announcer()):
         try:
             return cfunc(_SIGNATURE, cache=True, _nrt=False)(worker)

@@ -227,4 +227,11 @@ def library_linear(
 ) -> Tensor:
     """Multiply with cuBLAS, in `x`'s dtype even under autocast, as the kernels do."""
     with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-        return linear(x, weight, scale, bias)
+        return linear(x, library_weight(weight, scale, x.dtype), None, bias)
+
+
+def library_weight(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Return the weight in `dtype`. With `out`, a GPU scales and casts with no fp32 copy."""
+    if scale is None:
+        return weight.to(dtype)
+    return torch.mul(weight, scale[:, None], out=torch.empty_like(weight, dtype=dtype))

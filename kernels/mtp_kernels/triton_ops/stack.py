@@ -11,10 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mtp_kernels.quantize import dequantize_rows
 from mtp_kernels.triton_ops.layout import as_rows, unit_stride
 from mtp_kernels.triton_ops.norm import rms_norm
-from mtp_kernels.triton_ops.projection import load_product, multiply, tile_arguments
+from mtp_kernels.triton_ops.projection import library_weight, load_product, multiply, tile_arguments
 from mtp_kernels.triton_ops.tiles import Tiles
 
 # A kernel's name for each matrix -> the matrix and its int8 scale, in the product's order
@@ -145,5 +144,5 @@ def _library_product(x: Tensor, stack: Stack) -> Tensor:
     product = x.new_empty(len(x), sum(widths))
     columns = product.split_with_sizes(widths, 1)
     for (weight, scale), out in zip(stack.values(), columns, strict=True):
-        torch.mm(x, dequantize_rows(weight, scale, x.dtype).T, out=out)
+        torch.mm(x, library_weight(weight, scale, x.dtype).T, out=out)
     return product
