@@ -26,7 +26,7 @@ def test_tensor_parallel_2_with_a_draft_vocabulary_in_int8(ernie, tmp_path, capf
     output = "".join(capfd.readouterr())
     assert output.count("fused-mtp head is active") == 1
     assert "in int8, cpu backend" in output
-    assert "fused-mtp:" not in output
+    assert output.count("fused-mtp:") == output.count("wrong temperatures") == 1
 
 
 @cpu_build_only
