@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+WORKERS ?= auto
+TEST_OPTIONS := -q -n $(WORKERS) --maxprocesses 4
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT := Write a Python function that checks whether a number is prime, and explain how it works.
 
@@ -9,14 +11,16 @@ demo: .venv/installed
 	$(BIN)/mtp generate $(MODEL) "$(PROMPT)" --compare --max-new-tokens 160
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 -m "not slow"
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(TEST_OPTIONS) -m "not slow"
 
 test-slow: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 -m slow
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(TEST_OPTIONS) -m slow
 
-# The oldest Triton, transformers and Numba that we support.
+# The oldest Triton, transformers and Numba that we support. Of the slow tests, only those that
+# compile for one GPU of each maker.
 test-oldest: .venv-oldest/installed
-	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -q -n auto --maxprocesses 4 -m "not hub"
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest $(TEST_OPTIONS) -m "not hub" \
+		-k "not slow or sm90 or gfx942"
 
 test-bench: .venv/installed
 	bench/gpu.sh --rehearse results/rehearsal
@@ -37,7 +41,7 @@ bench: .venv/installed
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --num-workers 2
 	$(BIN)/lint-imports
 
 .venv/installed: pyproject.toml constraints.txt

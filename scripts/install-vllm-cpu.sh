@@ -49,5 +49,6 @@ with zipfile.ZipFile(sys.argv[1]) as wheel:
 for library in Path(sysconfig.get_path("platlib"), "vllm").glob("_C*.so"):
     (official / "vllm" / library.name).symlink_to(library)
 PY
-# As pip would. Under PYTHONDONTWRITEBYTECODE, each of an engine's processes would compile them anew.
-"$python" -m compileall -qq "$1/official/vllm"
+if [[ -n ${PYTHONDONTWRITEBYTECODE-} ]]; then # Each of an engine's processes would compile them anew.
+    "$python" -m compileall -qq "$1/official/vllm"
+fi

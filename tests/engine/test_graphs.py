@@ -148,6 +148,7 @@ def test_a_beam_accepts_about_what_steps_on_demand_do(tmp_path, options, layers)
     assert outs[1].stats.tokens_per_pass == pytest.approx(outs[0].stats.tokens_per_pass, rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_pass_takes_six_launches_for_each_layer(launches):
     base, _ = tiny.guessable_model()
     engine, marks = bases.graphed_engine("triton"), []

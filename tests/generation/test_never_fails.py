@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from inspect import getsource
 
 import pytest
 import torch
@@ -198,6 +199,9 @@ def test_only_the_passes_in_which_rope_changes_are_plain(
     sizes = {"max_position_embeddings": 20 if rope == "dynamic" else 80}
     sizes |= {"original_max_position_embeddings": 20} if model_type == "phi3" else {}
     base, head = tiny.guessable_model(model_type, rope_parameters=dict(ROPES[rope]), **sizes)
+    preparation = getsource(base.prepare_inputs_for_generation)
+    if model_type == "phi3" and "next_sequence_length" not in preparation:
+        plain_passes = 28  # Older releases drop the cache at the switch, and never fill it again.
     steps, step = [], Inputs.step
     monkeypatch.setattr(Inputs, "step", lambda *a: steps.append(1) or step(*a))
     options = padded(lengths) | LOGITS | {"max_new_tokens": 40}

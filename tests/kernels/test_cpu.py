@@ -68,6 +68,7 @@ def test_callers_in_several_threads(threads):
 
 
 @pytest.mark.skipif(not processor.IS_X86 or processor.LANES < 8, reason="needs a host with AVX")
+@pytest.mark.slow
 def test_the_avx2_kernels_are_compiled_once_and_say_so(tmp_path):
     features = "+avx,+avx2,+fma,+f16c"
     avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": features}
@@ -76,6 +77,7 @@ def test_the_avx2_kernels_are_compiled_once_and_say_so(tmp_path):
     assert (first.stderr.count("is compiling"), second.stderr) == (1, "")
 
 
+@pytest.mark.slow
 def test_the_plainest_processor_and_nowhere_to_store_the_code():
     unwritable = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator", "NUMBA_CACHE_DIR": ""}
     done = python(EVERY_STAGE, NUMBA_CPU_NAME="generic", **unwritable)

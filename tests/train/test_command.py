@@ -89,6 +89,7 @@ def test_an_interrupted_run_resumes_with_a_time_limit(model, tmp_path, monkeypat
 
 
 @pytest.mark.usefixtures("no_plot", "own_precision")
+@pytest.mark.slow
 def test_two_processes_train_the_same_head_as_one(model, tmp_path):
     pytest.importorskip("accelerate")
     command = ["train", str(model), "--device", "cpu", "--tokens", "13000", "--epochs", "1"]
