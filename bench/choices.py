@@ -95,10 +95,9 @@ def trained(base, corpus, choice, steps, seed):
     return head
 
 
-def answers(base, tokenizer, arguments):
-    sample = encoded_sample(arguments.prompts, arguments.sample, tokenizer, arguments.raw)
-    prompts = [Text(ids, [False] * len(ids)) for _, ids in sample]
-    for text in LocalGenerator(base).answer(prompts, arguments.max_new_tokens, 0.0, 0, math.inf):
+def answers(base, prompts, new_tokens):
+    asked = [Text(ids, [False] * len(ids)) for ids in prompts]
+    for text in LocalGenerator(base).answer(asked, new_tokens, 0.0, 0, math.inf):
         parts = torch.tensor(text.tokens), text.hidden.float(), torch.tensor(text.written)
         padded = (torch.cat([x, x.new_zeros(DRAFTS + 1, *x.shape[1:])]) for x in parts)
         yield Microbatch(*(x[None].to(base.device) for x in padded))
@@ -114,7 +113,9 @@ def main():
     parser.add_argument("--choices", nargs="+", choices=CHOICES, default=list(CHOICES))
     arguments = parser.parse_args()
     base, tokenizer = load_base(arguments)
-    texts, corpus = list(answers(base, tokenizer, arguments)), RunFolder(arguments.run).corpus
+    sample = encoded_sample(arguments.prompts, arguments.sample, tokenizer, arguments.raw)
+    texts = list(answers(base, [ids for _, ids in sample], arguments.max_new_tokens))
+    corpus = RunFolder(arguments.run).corpus
     for name in arguments.choices:
         started = time.process_time()
         head = trained(base, corpus, CHOICES[name], arguments.steps, arguments.seed)
