@@ -3,6 +3,7 @@
 import argparse
 import math
 import shlex
+import sys
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -47,7 +48,11 @@ def add_parser(commands: Commands) -> None:
         help=f"passes over it (default: {EPOCHS}, or as many as --minutes allow)",
     )
     add("--seed", type=at_least(0), default=0, metavar="N", help="default: 0")
-    add("--init", metavar="HEAD", help="continue from a head folder, or a checkpoint's own head")
+    add(
+        "--init",
+        metavar="HEAD",
+        help="continue from a head folder, or a model's own or shipped head",
+    )
     add(
         "--data",
         action="append",
@@ -83,7 +88,13 @@ def run(arguments: argparse.Namespace) -> None:
 
     from mtp.data.sources import read_data
 
-    next(read_data(settings.data), None)  # A mistake shows before the base has loaded.
+    for source in settings.data:  # A mistake shows before the base has loaded.
+        if (first := next(read_data([source]), None)) and first.text:
+            print(
+                f"{source!r} is learnt as plain text. To have prompts answered, give them as "
+                'JSON lines or CSV, under "prompt".',
+                file=sys.stderr,
+            )
     if arguments.dry_run:
         _print_estimate(arguments, settings)
         return
@@ -142,7 +153,7 @@ def _train(arguments: argparse.Namespace, settings: "Settings") -> None:
     if outcome.record is None:
         lines = [
             f"This run had finished, so {out} is left as it is. To train anew on its corpus, "
-            f"delete {RunFolder(out).state}."
+            f"delete {RunFolder(out).state}; the new head will replace this one."
         ]
     else:
         lines = [f"Saved the head in {out}."]
@@ -166,7 +177,10 @@ def _invocation(arguments: argparse.Namespace, settings: "Settings") -> "Invocat
         words += ["--minutes", f"{arguments.minutes:g}"]
     # The server's address is left out: this is published with the head.
     for name in ("tokens", "epochs", "seed", "init"):
-        if (value := getattr(settings, name)) is not None:
+        value = getattr(settings, name)
+        # Giving the default's number would keep training from filling the time.
+        is_left_to_time = settings.fills_time and (name, value) == ("epochs", EPOCHS_WITH_MINUTES)
+        if value is not None and not is_left_to_time:
             words += [f"--{name}", str(value)]
     for source in settings.data:
         words += ["--data", source]

@@ -101,7 +101,8 @@ def _heads(methods: Mapping[str, Any], heads: list[str]) -> Iterator[str]:
                 (figures["tokens_per_pass"], label)
             )
     for method, ranked in rates.items():
-        ranking = ", ".join(f"{label} {rate:.3f}" for rate, label in sorted(ranked, reverse=True))
+        ranked.sort(key=lambda pair: -pair[0])  # Heads that tie keep their order.
+        ranking = ", ".join(f"{label} {rate:.3f}" for rate, label in ranked)
         yield f"Heads by tokens per pass under {method}, best first: {ranking}."
 
 

@@ -151,6 +151,14 @@ def test_adapting_says_what_it_used_and_gained_and_why_it_ended_early(model, tmp
     assert re.search(r"on 3 held-out texts: [\d.]+ before, [\d.]+ after \([+-]", printed)
     assert re.search("Verdict: no (clear )?gain", printed)
     assert "minutes early" in printed
+    assert "--epochs" not in json.loads((tmp_path / "head/training.json").read_text())["command"]
+
+
+@pytest.mark.parametrize(("name", "is_plain"), [("a.txt", True), ("a.csv", False)])
+def test_says_when_a_file_is_learnt_as_plain_text(model, tmp_path, capsys, name, is_plain):
+    (tmp_path / name).write_text("prompt\n" * (not is_plain) + "Why?\nHow?\n")
+    assert main(["train", str(model), "--out=x", f"--data={tmp_path / name}", "--dry-run"]) == 0
+    assert ("as plain text" in capsys.readouterr().err) == is_plain
 
 
 def test_a_models_name_stays_text_on_its_card():

@@ -238,6 +238,16 @@ def test_spare_time_goes_into_further_answers_but_not_to_held_out_prompts(tmp_pa
     record = train_tiny(tmp_path / "head", deadline=clock.now + 100, **options)
     assert record["data"] == {"used": 10, "held_out": 2, "records": 10}
     first, further = shards(tmp_path / "head")
-    assert first.records()[first.first_held_out :].tolist() == [1, 9]
-    assert sorted(further.records().tolist()) == sorted([0, *range(2, 9)] * jobs.FURTHER_ANSWERS)
+    assert first.records()[first.first_held_out :].tolist() == [1, 8]
+    assert sorted(further.records().tolist()) == sorted([0, *range(2, 8), 9] * jobs.FURTHER_ANSWERS)
     assert len({tuple(text.tokens.tolist()) for text in stored_texts(tmp_path / "head")}) > 50
+
+
+@pytest.mark.parametrize("sources", [2, 3, 4, 5, 8])
+def test_every_source_has_texts_held_out(tmp_path, sources):
+    records = [{"prompt": f"Why {n}?"} for n in range(64 // sources)]
+    data = [write_lines(tmp_path / f"{n}.jsonl", records) for n in range(sources)]
+    train_tiny(tmp_path / "head", data=tuple(data), tokens=None, epochs=1)
+    (shard,) = shards(tmp_path / "head")
+    held_out = shard.records()[shard.first_held_out :] % sources
+    assert set(held_out.tolist()) == set(range(sources))

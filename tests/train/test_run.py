@@ -236,6 +236,17 @@ def test_says_when_there_was_no_time_for_a_step(tmp_path, monkeypatch, clock):
 
 
 @quick
+def test_a_run_without_a_step_leaves_the_earlier_head(tmp_path, monkeypatch, clock):
+    train_tiny(tmp_path, epochs=1)
+    trained = (tmp_path / "model.safetensors").read_bytes()
+    (tmp_path / "run/state.pt").unlink()
+    monkeypatch.setattr(Trainer, "start", lambda self, deadline: clock.spend(100))
+    with pytest.raises(ValueError, match="left as it is"):
+        train_tiny(tmp_path, epochs=1, deadline=clock.now + 100)
+    assert (tmp_path / "model.safetensors").read_bytes() == trained
+
+
+@quick
 def test_names_a_time_that_is_too_short(tmp_path, clock):
     with pytest.raises(ValueError, match="more --minutes"):
         train_tiny(tmp_path, deadline=clock.now)

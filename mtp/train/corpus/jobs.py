@@ -23,7 +23,8 @@ SHARD_SHAPES = ((192, 192), (112, 384), (160, 256), (80, 576))
 DATA_SHARD_TOKENS = 40_000
 # The tokens that each of the first shards holds out. The first is all that a short run writes.
 _HELD_OUT_TOKENS = (4608, 1536, 1536, 1536, 1536, 1536)
-_HELD_OUT_EVERY = 8
+# Which of each eight texts. A fixed stride would meet only one of the sources that take turns.
+_HELD_OUT_OFFSETS = (1, 0, 3, 6, 5, 2, 7, 4)
 # A few prompts are answered again, with some heat, for as long as there is time.
 FURTHER_ANSWERS = 7
 _FURTHER_TEMPERATURE = 0.7
@@ -159,7 +160,9 @@ def _groups(texts: Iterable[Text], answer_tokens: int, left: float) -> Iterator[
 def _holding_out(texts: list[Text], shard: int, answer_tokens: int) -> list[Text]:
     """Mark texts from the second on, so that a shard that is cut short has both kinds."""
     texts, left = list(texts), _HELD_OUT_TOKENS[shard] if shard < len(_HELD_OUT_TOKENS) else 0
-    for place in range(1, len(texts), _HELD_OUT_EVERY):
+    starts = range(0, len(texts) - 1, len(_HELD_OUT_OFFSETS))
+    for start, offset in zip(starts, cycle(_HELD_OUT_OFFSETS)):
+        place = start + offset % (len(texts) - start)
         if left > 0:
             texts[place] = replace(texts[place], is_held_out=True)
             left -= _planned(texts[place], answer_tokens)

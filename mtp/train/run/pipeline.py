@@ -26,7 +26,7 @@ from mtp.train.hardware import free_bytes
 from mtp.train.recipe import Recipe
 from mtp.train.run import result
 from mtp.train.run.estimate import check_base, training_bytes
-from mtp.train.run.folder import RunFolder
+from mtp.train.run.folder import HEAD_FILES, RunFolder
 from mtp.train.run.identity import claim
 from mtp.train.run.loop import TrainingLoop
 from mtp.train.run.migration import had_copying
@@ -105,6 +105,11 @@ def train(
             return None
 
         if not trainer.steps_done:
+            if any((path / name).exists() for name in HEAD_FILES):
+                raise ValueError(
+                    f"the time was up before the first step, so the head in {path} is left as it "
+                    "is; run the command again with more --minutes"
+                )
             warnings.warn(
                 "The time was up before the first step, so this head has its starting weights. "
                 "Run the command again with more --minutes to train it.",

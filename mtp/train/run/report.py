@@ -15,9 +15,10 @@ CURVE_FILE = "learning-curve.png"
 RECORD_FILE = "training.json"
 _VERDICTS = {
     "gain": "a gain. This is the adapted head.",
-    "unclear": "no clear gain: the difference may be chance. This is the adapted head, but more "
-    "--data or --minutes are needed to tell.",
-    "none": "no gain. This is the head that you started from; more --data or --minutes may help.",
+    "unclear": "no clear gain: the difference may be chance. This is the adapted head. To tell, "
+    "train into a new --out with more --data or --minutes.",
+    "none": "no gain. This is the head that you started from. More --data or --minutes, with a "
+    "new --out, may help.",
 }
 
 
