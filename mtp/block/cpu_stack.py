@@ -20,8 +20,10 @@ _FEWEST_ROWS = 128
 class CpuStack:
     """Activations and the cache are fp32. Padding is left out, and costs nothing."""
 
-    def __init__(self, blocks: Sequence[BlockWeights], cache: KeyValueCache) -> None:
-        self._blocks, self._cache, self._tokens = blocks, cache, Tokens()
+    def __init__(
+        self, blocks: Sequence[BlockWeights], cache: KeyValueCache, may_round: bool
+    ) -> None:
+        self._blocks, self._cache, self._tokens = blocks, cache, Tokens(may_round=may_round)
         self._rows, self._cache_version = 0, -1
         sizes = blocks[0].attention_gain.shape[0], cache.entries.shape[5]
         # The kernels go by addresses, so a wrong size would be a write out of bounds.

@@ -21,12 +21,15 @@ class Stack(Protocol):
         """Only write the first block's keys and values."""
 
 
-def make_stack(blocks: Sequence[BlockWeights], cache: KeyValueCache, path: Path) -> Stack:
+def make_stack(
+    blocks: Sequence[BlockWeights], cache: KeyValueCache, path: Path, may_round: bool = False
+) -> Stack:
+    """If it `may_round`, a CPU may give bf16 weights their inputs in bf16, as a GPU does."""
     if path != "cpu":
         return OperationStack(blocks, cache, path)
     from mtp.block.cpu_stack import CpuStack  # Needs Numba, which a GPU machine may lack.
 
-    return CpuStack(blocks, cache)
+    return CpuStack(blocks, cache, may_round)
 
 
 class OperationStack:

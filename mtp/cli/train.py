@@ -129,6 +129,7 @@ def _train(arguments: argparse.Namespace, settings: "Settings") -> None:
     from rich.progress import MofNCompleteColumn, Progress
 
     from mtp.cli.base_model import load_base
+    from mtp.cli.models import load_narrow
     from mtp.evaluate.text import printable
     from mtp.target.runner import input_device
     from mtp.train.distributed import joined, own_device
@@ -140,8 +141,11 @@ def _train(arguments: argparse.Namespace, settings: "Settings") -> None:
     # The defaults depend on --minutes, which may come or go when a run resumes.
     begun = RunFolder(out).amounts_in_training()
     settings = replace(settings, **{n: v for n, v in begun.items() if vars(arguments)[n] is None})
-    on_own_device = vars(arguments) | {"device": own_device(arguments.device, arguments.device_map)}
-    base, tokenizer = load_base(argparse.Namespace(**on_own_device))
+    device = own_device(arguments.device, arguments.device_map)
+    options = argparse.Namespace(**vars(arguments) | {"device": device})
+    # A run keeps the precision that it began with.
+    narrow = None if RunFolder(out).has_fp32_base() else load_narrow(options)
+    base, tokenizer = narrow or load_base(options)
     invocation = _invocation(arguments, settings)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with joined(input_device(base)) as world:

@@ -32,6 +32,7 @@ class Workspace:
 
     cache: KeyValueCache
     graphs: Graphs | None
+    may_round: bool
 
 
 class FusedTarget:
@@ -55,7 +56,8 @@ class FusedTarget:
         assert prompt.positions is not None
         self._weights, self._path, self._prompt = weights, path, prompt
         self._cache, self._graphs = workspace.cache, workspace.graphs
-        self._stack = make_stack(weights.blocks, self._cache, path)
+        self._may_round = workspace.may_round and path == "cpu"
+        self._stack = make_stack(weights.blocks, self._cache, path, self._may_round)
         self.skips_padding = path == "cpu" and self._graphs is None
         self._device, self._dtype = self._cache.entries.device, self._cache.entries.dtype
         self._positions = prompt.positions.cpu().long()
@@ -189,6 +191,10 @@ class FusedTarget:
             weights.output.biases,
             weights.blocks[0].eps,
         )
+        if self._may_round:
+            from mtp_kernels.cpu_ops import linear  # Needs Numba, which a GPU machine may lack.
+
+            return linear.run(x, weights.final_gain, output, None, bias, eps, may_round=True)
         return norm_linear(x, weights.final_gain, output, eps, bias=bias, backend=self._path)
 
     def _graphed_pass(self, table: Tensor) -> Tensors:

@@ -33,9 +33,14 @@ class _Fusion(NamedTuple):
 class Targets:
     """Makes one base's targets, and remembers its checks and graphs, but none of its weights."""
 
-    def __init__(self, path: Path | None = None, capture: Capture | None = None) -> None:
-        """By default, the kernels and the graphs are those of the base's device."""
-        self._path, self._capture = path, capture
+    def __init__(
+        self, path: Path | None = None, capture: Capture | None = None, may_round: bool = False
+    ) -> None:
+        """By default, the kernels and the graphs are those of the base's device.
+
+        `may_round` is for text that needn't equal fp32's: see `make_stack`.
+        """
+        self._path, self._capture, self._may_round = path, capture, may_round
         self._failures: dict[Hashable, str | None] = {}
         self._verdicts, self._spare = Verdicts(), Spare[Workspace]()
 
@@ -122,7 +127,7 @@ class Targets:
         like = like.float() if fusion.path == "cpu" else like
         cache = KeyValueCache(len(weights.blocks), batch, weights.kv_heads, rope, like)
         capture = self._capture or capture_for(like.device)
-        return Workspace(cache, capture and Graphs(capture, cache))
+        return Workspace(cache, capture and Graphs(capture, cache), self._may_round)
 
 
 def _check_prompt(weights: BaseWeights, prompt: PromptBatch) -> None:

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
 import torch
@@ -122,6 +123,21 @@ def test_every_16_bit_weight_is_widened_exactly(dtype):
     weight = torch.nn.functional.pad(values[:, None], (0, 31))
     product = norm_linear(torch.eye(1, 32), None, weight, 0.0, backend="cpu")[1][0]
     torch.testing.assert_close(product, values.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("size", [7, 32, 75, 576])
+@pytest.mark.parametrize("rows", [1, 5, 13, 205])
+def test_inputs_are_rounded_only_when_allowed_and_for_bf16_weights(rows, size):
+    from mtp_kernels.cpu_ops import linear
+
+    generator = torch.Generator().manual_seed(rows + size)
+    x, weight = (torch.randn(count, size, generator=generator) for count in (rows, 37))
+    x = (x.view(torch.int32) | 1).view(torch.float32)  # No ties, which torch breaks differently.
+    for dtype, may_round in product([torch.bfloat16, torch.float16], [False, True]):
+        rounds = may_round and dtype == torch.bfloat16 and processor.MULTIPLIES_BF16
+        expected = (x.bfloat16() if rounds else x).double() @ weight.to(dtype).double().T
+        _, ours = linear.run(x, None, weight.to(dtype), None, None, 0.0, may_round)
+        torch.testing.assert_close(ours.double(), expected, rtol=0, atol=1e-4)
 
 
 def test_numba_stays_out_of_a_process_that_will_run_vllms_engine():

@@ -88,6 +88,19 @@ def test_an_interrupted_run_resumes_with_a_time_limit(model, tmp_path, monkeypat
     assert "--tokens 2000 --epochs 5" in record["command"]
 
 
+@pytest.mark.usefixtures("no_plot")
+@pytest.mark.parametrize(("begun", "held"), [([], "bfloat16"), (["--dtype=float32"], "float32")])
+def test_a_cpu_reads_16_bit_weights_as_stored_unless_the_run_began_in_fp32(model, begun, held):
+    pytest.importorskip("numba")
+    short_model().bfloat16().save_pretrained(model)
+    out = model.parent / "head"
+    command = ["train", str(model), "--device=cpu", f"--out={out}", "--tokens=1000", "--epochs=1"]
+    assert main(command + begun) == 0
+    (out / "run/state.pt").unlink()
+    assert main(command) == 0
+    assert json.loads((out / "run/run.json").read_text())["precision"] == held
+
+
 @pytest.mark.usefixtures("no_plot", "own_precision")
 @pytest.mark.slow
 def test_two_processes_train_the_same_head_as_one(model, tmp_path):

@@ -148,6 +148,18 @@ def test_the_fused_target_writes_what_the_bases_own_forward_does(monkeypatch):
     assert not passes
 
 
+def test_a_bf16_bases_corpus_is_close_to_fp32s_and_is_rounded_where_that_pays():
+    pytest.importorskip("numba")
+    from mtp_kernels.cpu_ops.processor import MULTIPLIES_BF16
+
+    base = tiny.guessable_model()[0].bfloat16()
+    tokens, _, hidden = write(base, tiny.byte_tokenizer(), length=64)
+    exact = base.float().model(tokens).last_hidden_state
+    assert (hidden - exact).norm() < 0.02 * exact.norm()
+    differing = (hidden != exact.bfloat16()).float().mean()
+    assert differing > 0.1 if MULTIPLIES_BF16 else differing < 0.02
+
+
 def test_answers_have_the_models_repetition_penalty():
     base, prompts = tiny.guessable_model()[0], [[7, 8, 9], [9] * 7]
     plain = [base.generate(torch.tensor([p]), max_new_tokens=30)[0].tolist() for p in prompts]

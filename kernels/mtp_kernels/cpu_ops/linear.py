@@ -41,11 +41,13 @@ def run(
     weight_scale: Tensor | None,
     bias: Tensor | None,
     eps: float,
+    may_round: bool = False,
 ) -> tuple[Tensor, Tensor]:
     rows, matrix = as_rows(x), (weight, weight_scale, bias)
     out = empty_rows(rows, len(weight))
     normed = None if gain is None else empty_rows(rows, x.shape[-1])
-    Program([linear_step(Tokens(len(rows)), [(rows, gain)], eps, matrix, out, normed=normed)]).run()
+    tokens = Tokens(len(rows), may_round)
+    Program([linear_step(tokens, [(rows, gain)], eps, matrix, out, normed=normed)]).run()
     product = out.view(*x.shape[:-1], len(weight)).to(x.dtype)
     return x if normed is None else normed.view(x.shape).to(x.dtype), product
 

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mtp_kernels.cpu_ops.memory import fields, reader
+from mtp_kernels.cpu_ops.processor import MULTIPLIES_BF16
 from mtp_kernels.cpu_ops.tiles import STEP_INPUTS
-from mtp_kernels.cpu_ops.vector import BF16, FP16, FP32, INT8
+from mtp_kernels.cpu_ops.vector import BF16, FP16, FP32, INT8, ROUNDING
 
 _KINDS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16, torch.int8: INT8}
 
@@ -39,7 +40,9 @@ RUN = fields("steps count threads counters line scratch scratch_stride shared gi
 class Tokens:
     """The rows that steps work on. They can change between runs, where the steps can't."""
 
-    def __init__(self, count: int = 0) -> None:
+    def __init__(self, count: int = 0, may_round: bool = False) -> None:
+        """If they `may_round`, they meet bf16 weights as bf16, where that is faster."""
+        self.rounds = may_round and MULTIPLIES_BF16
         self._record = np.array((count, 0, 0, 0, 0, 0, 0), _TOKENS)
         self._arrays: tuple[NDArray[Any], ...] = ()
         self.address: int = self._record.ctypes.data
@@ -105,6 +108,8 @@ class Operands:
 
     def matrix(self, weight: Tensor, scale: Tensor | None, bias: Tensor | None) -> tuple[Any, ...]:
         kind = _KINDS[weight.dtype]
+        if kind == BF16 and self._tokens.rounds:
+            kind = ROUNDING
         if weight.stride(1) != 1:
             weight = weight.contiguous()
         if (short := STEP_INPUTS[kind] - weight.shape[1]) > 0:

@@ -14,6 +14,8 @@ IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
 CONVERTS_FP16 = IS_ARM or "+f16c" in _FEATURES
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4  # fp32 in a register
 REGISTERS = 32 if IS_ARM or LANES == 16 else 16
+# With one instruction for pairs of bf16. Only AMD has sse4a, and only there was it timed.
+MULTIPLIES_BF16 = LANES == 16 and "+avx512bf16" in _FEATURES and "+sse4a" in _FEATURES
 
 # Kernels call only each other and allocate nothing, so they need no wrappers and no runtime.
 kernel = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False, error_model="numpy")

@@ -16,6 +16,7 @@ from mtp_kernels.cpu_ops.processor import LANES, kernel
 from mtp_kernels.cpu_ops.tiles import STEP_INPUTS, TILE_ROWS, dot
 from mtp_kernels.cpu_ops.vector import (
     BF16,
+    ROUNDING,
     VECTOR_BYTES,
     evens,
     full,
@@ -23,6 +24,7 @@ from mtp_kernels.cpu_ops.vector import (
     load_some,
     load_stored,
     odds,
+    rounded_pairs,
     store,
     store_some,
     total,
@@ -107,6 +109,8 @@ def _pack_row(line: int, size: int, kind: int, out: int, stride: int) -> None:
             following = load(line + 4 * i + VECTOR_BYTES)
             store(target, evens(vector, following))
             store(target + stride, odds(vector, following))
+        elif kind == ROUNDING:
+            store(out + i // step * stride, rounded_pairs(vector, load(line + 4 * (i + LANES))))
         else:
             store(target, vector)
 

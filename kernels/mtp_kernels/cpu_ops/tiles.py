@@ -8,17 +8,20 @@ from numba import types
 from numba.core import cgutils
 
 from mtp_kernels.cpu_ops.memory import I8, I32, I64, Value, call, instruction, pointer
-from mtp_kernels.cpu_ops.processor import LANES, REGISTERS
+from mtp_kernels.cpu_ops.processor import LANES, MULTIPLIES_BF16, REGISTERS
 from mtp_kernels.cpu_ops.vector import (
     BF16,
     FLOATS,
+    FP32,
     ITEM_BYTES,
+    ROUNDING,
     STORED,
     VECTOR_BYTES,
     WORDS,
     alternate,
     every,
     multiply_add,
+    multiply_add_pairs,
     spread,
     widen,
 )
@@ -26,7 +29,9 @@ from mtp_kernels.cpu_ops.vector import (
 TILE_ROWS = 6  # of `dot`
 TILE_VECTORS = 3  # of `outer`
 # The inputs that `dot` takes at a time, by the weight's kind. A word holds two of bf16.
-STEP_INPUTS = tuple(2 * LANES if kind == BF16 else LANES for kind in range(len(ITEM_BYTES)))
+STEP_INPUTS = tuple(
+    2 * LANES if kind in (BF16, ROUNDING) else LANES for kind in range(len(ITEM_BYTES))
+)
 
 
 @contextmanager
@@ -72,12 +77,17 @@ def _sums(builder: ir.IRBuilder, rows: int, columns: int) -> list[list[Value]]:
     ]
 
 
-def _accumulate(builder: ir.IRBuilder, sums: list[Value], left: Value, rights: list[Value]) -> None:
+def _accumulate(
+    builder: ir.IRBuilder, sums: list[Value], left: Value, rights: list[Value], kind: int = FP32
+) -> None:
+    add = multiply_add_pairs if kind == ROUNDING else multiply_add
     for total, right in zip(sums, rights, strict=True):
-        builder.store(multiply_add(builder, left, right, builder.load(total)), total)
+        builder.store(add(builder, left, right, builder.load(total)), total)
 
 
 def _load_weights(builder: ir.IRBuilder, address: Value, kind: int, half: int) -> Value:
+    if kind == ROUNDING:
+        return builder.load(builder.bitcast(address, FLOATS.as_pointer()), align=1)
     if kind != BF16:
         return widen(
             builder,
@@ -104,6 +114,7 @@ def _emit_dot(builder: ir.IRBuilder, kind: int, height: int, *values: Value) -> 
     x, weight, stride, columns, depth, out, out_stride, ahead, share = values
     width = 4 if 4 * height + 6 <= REGISTERS else 2
     step, item = STEP_INPUTS[kind], ITEM_BYTES[kind]
+    input_bytes = 2 if kind == ROUNDING else 4
     lines = -(-width * step * item // 64)
     pace = builder.sdiv(I64(width * step * item), share)
     cursor, last = cgutils.alloca_once_value(builder, ahead), builder.sub(depth, I64(step))
@@ -115,8 +126,8 @@ def _emit_dot(builder: ir.IRBuilder, kind: int, height: int, *values: Value) -> 
             _prefetch(builder, cursor, pace, lines)
             # The last step overlaps the one before it, where `pack` has put zeros.
             offset = builder.mul(_at_most(builder, start, last), I64(item))
-            inputs = _offset(builder, x, start, I64(4 * height))
-            for half in range(step // LANES):
+            inputs = _offset(builder, x, start, I64(input_bytes * height))
+            for half in range(step * input_bytes // VECTOR_BYTES):
                 # Otherwise LLVM would keep bf16's words in registers, which the sums need.
                 offset = _opaque(builder, offset)
                 addresses = (builder.gep(row, [offset]) for row in rows)
@@ -124,7 +135,7 @@ def _emit_dot(builder: ir.IRBuilder, kind: int, height: int, *values: Value) -> 
                 for row, row_sums in enumerate(sums):
                     source = _offset(builder, inputs, half * height + row, I64(VECTOR_BYTES))
                     vector = builder.load(pointer(builder, source, FLOATS), align=4)
-                    _accumulate(builder, row_sums, vector, weights)
+                    _accumulate(builder, row_sums, vector, weights, kind)
         totals = _add_lanes(builder, [builder.load(total) for row in sums for total in row])
         for row in range(height):
             vector, lane = totals[row * width // LANES], row * width % LANES
@@ -142,7 +153,7 @@ def dot(builder: ir.IRBuilder, kind: Value, height: Value, *values: Value) -> No
     `out` needs room for a multiple of four columns. Meanwhile, as many bytes as the weight has,
     divided by `share`, are prefetched from `ahead`.
     """
-    for each_kind in range(len(ITEM_BYTES)):
+    for each_kind in range(ROUNDING + MULTIPLIES_BF16):
         with builder.if_then(builder.icmp_signed("==", kind, I64(each_kind))):
             for each_height in range(1, TILE_ROWS + 1):
                 with builder.if_then(builder.icmp_signed("==", height, I64(each_height))):

@@ -13,9 +13,10 @@ from mtp_kernels.cpu_ops.processor import CONVERTS_FP16, LANES, kernel
 
 Vector: TypeAlias = Any
 
-# How numbers are stored, and the bytes in each.
-FP32, BF16, FP16, INT8 = range(4)
-ITEM_BYTES = (4, 2, 2, 1)
+# How numbers are stored, and the bytes in each. A weight in `ROUNDING` is bf16, and its input is
+# rounded to that too.
+FP32, BF16, FP16, INT8, ROUNDING = range(5)
+ITEM_BYTES = (4, 2, 2, 1, 2)
 VECTOR_BYTES = 4 * LANES
 
 FLOATS, WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
@@ -62,6 +63,12 @@ def spread(builder: ir.IRBuilder, scalar: Value) -> Value:
 
 def multiply_add(builder: ir.IRBuilder, *values: Value) -> Value:
     return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, *values)
+
+
+def multiply_add_pairs(builder: ir.IRBuilder, left: Value, right: Value, total: Value) -> Value:
+    """Each lane of `left` and `right` holds two of bf16."""
+    words = (builder.bitcast(value, WORDS) for value in (left, right))
+    return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *words)
 
 
 def alternate(builder: ir.IRBuilder, left: Value, right: Value, first: int) -> Value:
@@ -163,6 +170,17 @@ def evens(builder: ir.IRBuilder, left: Value, right: Value) -> Value:
 @instruction(_VECTOR(_VECTOR, _VECTOR))
 def odds(builder: ir.IRBuilder, left: Value, right: Value) -> Value:
     return alternate(builder, left, right, 1)
+
+
+@instruction(_VECTOR(_VECTOR, _VECTOR))
+def rounded_pairs(builder: ir.IRBuilder, left: Value, right: Value) -> Value:
+    """Round two vectors to bf16, ties away from zero, and keep them in order in one."""
+    low, high = (
+        builder.add(builder.bitcast(alternate(builder, left, right, first), WORDS), every(1 << 15))
+        for first in (0, 1)
+    )
+    pairs = builder.or_(builder.lshr(low, every(16)), builder.and_(high, every(-1 << 16)))
+    return builder.bitcast(pairs, FLOATS)
 
 
 @instruction(_VECTOR(_VECTOR, _VECTOR))

@@ -33,7 +33,8 @@ def no_use_for_a_head(reason: str) -> ValueError:
 
 class Passes:
     def __init__(self, base: PreTrainedModel) -> None:
-        self._base, self._targets, self.device = base, Targets(), input_device(base)
+        self._base, self.device = base, input_device(base)
+        self._targets = Targets(may_round=True)  # The states are stored in bf16 anyway.
         # What a row's cache needs for each token, and whatever its length.
         self.token_bytes, self.row_bytes = self._cache_bytes()
         self.takes_batches = True
@@ -48,7 +49,7 @@ class Passes:
 
     def release(self) -> None:
         """Free the cache and the graphs that a GPU keeps from one batch to the next."""
-        self._targets = Targets()
+        self._targets = Targets(may_round=True)
 
     def prefill(self, texts: list[list[int]]) -> list[Tensor]:
         """Return each text's states [length, H] on the CPU, rounded as they are stored."""
@@ -67,10 +68,13 @@ class Passes:
             readings = target.read_prompt()
             opening = [_stored(reading.states) for reading in readings]
             hidden = opening[0].new_empty(count, room, opening[0].shape[1])
+            # Made once: a fresh one would fault on every page, at every step.
+            logits = readings[0].logits.new_empty(count, readings[0].logits.shape[-1])
             for step in range(room):
                 if time.monotonic() >= deadline:
                     break
-                chosen = choose(live, torch.stack([readings[row].logits[-1] for row in live]))
+                last = [readings[row].logits[-1] for row in live]
+                chosen = choose(live, torch.stack(last, out=logits[: len(live)]))
                 tokens = {row: t for row, t in zip(live, chosen, strict=True) if t is not None}
                 if not (live := list(tokens)):
                     break

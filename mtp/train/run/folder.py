@@ -72,6 +72,9 @@ class RunFolder:
             return {}
         return {name: self.read()[name] for name in ("tokens", "epochs")}
 
+    def has_fp32_base(self) -> bool:
+        return self.manifest.exists() and self.read().get("precision") == "float32"
+
     def read_state(self) -> dict[str, Any] | None:
         if not self.state.exists():
             return None
