@@ -1,6 +1,7 @@
 """What is particular to the CPU back end: processors, threads, and its compiled code's cache."""
 
 import os
+import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +28,7 @@ for stage in STAGES:
         settings = {"dtype": torch.float32, "int8": not dtype, "options": True, "capacity": 150}
         example = make_example(stage, Shape(75, 6, 2, 10, 53, 301), 2, tokens, **settings)
         check(example.with_parameters_in(dtype or torch.half), "cpu")
+check(make_example("attention", Shape(1, 4, 2, 64, 1, 1), 2, 1, capacity=150), "cpu")
 print(LANES)
 """
 
@@ -58,6 +60,28 @@ def example(stage, batch, tokens):
 def test_any_number_of_threads(threads, stage):
     for batch, tokens in [(1, 1), (2, 7), (1, 205)]:
         check(example(stage, batch, tokens), "cpu")
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5], indirect=True)
+def test_attention_for_a_few_queries_of_a_wide_head(threads):
+    rng = random.Random(torch.get_num_threads())
+    for seed in range(60):
+        kv_heads, is_tree = rng.randint(1, 2), seed % 2 == 1
+        sizes = kv_heads * rng.randint(1, 4), kv_heads, rng.choice([64, 96, 128, 256])
+        shape = Shape(1, *sizes, 1, 1, window=rng.choice([None, rng.randint(1, 150)]))
+        settings = {"dtype": torch.float32, "capacity": rng.randint(4, 300), "seed": seed}
+        rows = rng.randint(1, 3), rng.randint(1, 3)
+        example = make_example("attention", shape, *rows, tree=is_tree, **settings)
+        given = example.arguments
+        if is_tree:
+            for sequence, verified in enumerate(given["verified"].tolist()):
+                for cache in example.streamed():
+                    cache[sequence, :, verified + given["mask"].shape[2] :] = torch.nan
+        else:
+            given["positions"][-1] -= rng.randint(0, settings["capacity"])  # perhaps padding
+        if seed % 5 == 0:
+            example = example.with_arguments(key_cache=given["key_cache"].mT.contiguous().mT)
+        check(example, "cpu")
 
 
 @pytest.mark.parametrize("threads", [2], indirect=True)

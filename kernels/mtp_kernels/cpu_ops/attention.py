@@ -1,7 +1,8 @@
 """`cache_attention`: the queries of one key/value head lie across the lanes, and share its slots.
 
 So neither product sums across lanes, nor does the softmax, and the caches may have any strides.
-Where that gives too few jobs, each is split by slots, and a second step merges the parts.
+A few queries go to `narrow_attention` instead.
+Where there are too few jobs, each is split by slots, and a second step merges the parts.
 """
 
 import math
@@ -10,6 +11,14 @@ import numpy as np
 from torch import Tensor
 
 from mtp_kernels.cpu_ops.memory import Record, fields, flags, floats, integers, reader
+from mtp_kernels.cpu_ops.narrow_attention import (
+    SLOTS,
+    add_values,
+    is_narrow,
+    score,
+    start_query,
+    store_part,
+)
 from mtp_kernels.cpu_ops.operands import (
     ATTENTION,
     CACHE,
@@ -33,7 +42,6 @@ from mtp_kernels.cpu_ops.tiles import TILE_VECTORS, outer
 from mtp_kernels.cpu_ops.vector import VECTOR_BYTES, exp, full, higher, load, store
 
 _QUERIES = TILE_VECTORS * LANES  # in a job: pairs of a token and a head
-_SLOTS = 64  # at a time, so that their scores stay in the first-level cache
 _MAX_PARTS = 128
 _LOWEST = -1e30  # finite, as -inf minus -inf is NaN
 
@@ -68,7 +76,7 @@ def attention_steps(
     sizes = kv_heads, capacity, head_dim, group, min(window or 1 << 62, 1 << 62)
     values = *sizes, operands.rows(q), *map(operands.cache, caches), operands.rows(out)
     part = 4 * _QUERIES * (head_dim + 10)
-    scratch = part + 4 * _QUERIES * (head_dim + _SLOTS + 1)
+    scratch = part + 4 * _QUERIES * (head_dim + SLOTS + 1)
     return [
         operands.step(name, _LAYOUT, *values, scratch=scratch, shared=_MAX_PARTS * part)
         for name in (ATTENTION, MERGE)
@@ -158,9 +166,12 @@ def _span(step: Record, first: int, count: int) -> tuple[int, int]:
 
 @kernel
 def _hide(
-    step: Record, first: int, count: int, low: int, high: int, scores: int, line: int
+    step: Record, first: int, count: int, low: int, high: int, scores: int, strides: tuple[int, int]
 ) -> None:
-    """Set to -inf the scores of the slots from `low` to `high` that a query doesn't see."""
+    """Set to -inf the scores of the slots from `low` to `high` that a query doesn't see.
+
+    `strides` lead to the next slot and the next query.
+    """
     tokens = tokens_at(step.tokens)
     for row in range(first // step.group, (first + count - 1) // step.group + 1):
         start, stop, verified, end = _reach(step, row)
@@ -169,7 +180,7 @@ def _hide(
         for slot in range(max(low, stop) if start <= low else low, high):
             if not (start <= slot < stop or (verified <= slot < end and marks[slot - verified])):
                 for lane in lanes:
-                    floats(scores + (slot - low) * line)[lane] = -np.inf
+                    floats(scores + (slot - low) * strides[0] + lane * strides[1])[0] = -np.inf
 
 
 @kernel
@@ -243,7 +254,7 @@ def attention_job(address: int, job: int, threads: int, scratch: int, shared: in
     width = ceil_div(count, LANES)
     line = width * VECTOR_BYTES
     queries, scores = scratch, scratch + size * line
-    decays = scores + _SLOTS * line
+    decays = scores + SLOTS * line
     part = shared + job * _part_bytes(step) if splits > 1 else decays + line
     for offset in range(0, size * line, VECTOR_BYTES):
         store(queries + offset, full(0))
@@ -251,25 +262,35 @@ def attention_job(address: int, job: int, threads: int, scratch: int, shared: in
     for lane in range(0, line, VECTOR_BYTES):
         store(part + lane, full(_LOWEST))
         store(part + line + lane, full(0))
-    scale = np.float32(1 / np.sqrt(size))
+    scale, narrow = np.float32(1 / np.sqrt(size)), is_narrow(step, count)
     for query in range(count):
-        source = floats(_query_offset(step, step.q, head, first + query))
+        source = _query_offset(step, step.q, head, first + query)
+        if narrow:
+            start_query(step, count, query, source, scratch)
+            continue
         for dim in range(size):
-            floats(queries + dim * line)[query] = source[dim] * scale
+            floats(queries + dim * line)[query] = floats(source)[dim] * scale
 
     low, high = _span(step, first, count)
     stop = low + (high - low) * (split + 1) // splits
     k, v = step.keys, step.values
     keys = k.address + sequence * k.sequence_stride + head * k.head_stride
     values = v.address + sequence * v.sequence_stride + head * v.head_stride
-    for start in range(low + (high - low) * split // splits, stop, _SLOTS):
-        slots = min(_SLOTS, stop - start)
+    for start in range(low + (high - low) * split // splits, stop, SLOTS):
+        slots = min(SLOTS, stop - start)
         some_keys, some_values = keys + start * k.slot_stride, values + start * v.slot_stride
+        if narrow:
+            by_query = score(step, count, some_keys, slots, some_values, scratch)
+            _hide(step, first, count, start, start + slots, by_query, (4, 4 * SLOTS))
+            add_values(step, count, some_values, slots, part, scratch)
+            continue
         strides = k.slot_stride, k.dim_stride
         _outer(width, some_keys, strides, slots, size, queries, scores, 0, some_values)
-        _hide(step, first, count, start, start + slots, scores, line)
+        _hide(step, first, count, start, start + slots, scores, (line, 4))
         _weigh(scores, slots, line, part, decays)
         strides, next_keys = (v.dim_stride, v.slot_stride), some_keys + slots * k.slot_stride
         _outer(width, some_values, strides, size, slots, scores, part + 2 * line, decays, next_keys)
+    if narrow:
+        store_part(step, count, part, scratch)
     if splits == 1:
         _finish(step, unsplit, part, 1, queries)
