@@ -22,8 +22,9 @@ from mtp.train.distributed import World
 from mtp.train.objective.held_out import DRAFTS, measure
 from mtp.train.recipe import Recipe
 from mtp.train.run.folder import RunFolder
+from mtp.train.run.migration import had_copying
 from mtp.train.run.trainer import Trainer
-from mtp.train.start import new_head, trainable_head
+from mtp.train.start import continued_head, new_head, trainable_head
 
 SHAPES = len(SHARD_SHAPES)
 
@@ -78,16 +79,20 @@ def take_last_layer(layer, base):
         getattr(layer, name).copy_(torch.cat([module.weight for module in modules]))
 
 
-def trained(base, corpus, choice, steps, seed):
+def trained(base, corpus, choice, steps, seed, init):
     torch.manual_seed(seed)
-    head = new_head(base, choice.recipe)
+    head = continued_head(base, init) if init else new_head(base, choice.recipe)
+    if init:
+        head.set_draft_vocab(None)
+        choice = replace(choice, recipe=choice.recipe.for_adapting(had_copying(head.config)))
     if choice.from_last_layer:
         rope = {"rope_parameters": base.config.rope_parameters, "rope_interleaved": False}
         head = trainable_head(replace(head.config, **rope), head.embeddings, head.output)
     shards = [Shard(corpus / f"{index:05}.safetensors") for index in choice.shards]
     loader = PartialLoader(choice.share_of_corpus, shards, choice.recipe, seed, head.output.device)
     trainer = Trainer(head, loader, choice.recipe, math.inf, seed, World())
-    trainer.start()
+    if not init:
+        trainer.start()
     if choice.from_last_layer:
         take_last_layer(head.layer_at(0), base)
     for left in range(steps, 0, -1):
@@ -111,6 +116,7 @@ def main():
     parser.add_argument("--steps", type=at_least(1), default=50)
     parser.add_argument("--seed", type=at_least(0), default=0)
     parser.add_argument("--choices", nargs="+", choices=CHOICES, default=list(CHOICES))
+    parser.add_argument("--init", metavar="HEAD", help="continue from it; its shape stays")
     arguments = parser.parse_args()
     base, tokenizer = load_base(arguments)
     sample = encoded_sample(arguments.prompts, arguments.sample, tokenizer, arguments.raw)
@@ -118,7 +124,8 @@ def main():
     corpus = RunFolder(arguments.run).corpus
     for name in arguments.choices:
         started = time.process_time()
-        head = trained(base, corpus, CHOICES[name], arguments.steps, arguments.seed)
+        options = arguments.steps, arguments.seed, arguments.init
+        head = trained(base, corpus, CHOICES[name], *options)
         seconds = time.process_time() - started
         per_pass = measure([head], texts)[0].tokens_per_pass
         print(f"{name:16} {per_pass:.3f} tokens per pass, {seconds:.0f} CPU seconds", flush=True)

@@ -73,8 +73,9 @@ def write_text(path: Path, text: str) -> None:
 
 
 def contents(folder: Path) -> list[Path]:
-    """List a folder, less what a running or a killed writer keeps there."""
-    return sorted(path for path in folder.iterdir() if not path.name.startswith(_PREFIX))
+    """List a folder, less what a running or a killed writer, or macOS's Finder, keeps there."""
+    ignored = _PREFIX, ".DS_Store"
+    return sorted(path for path in folder.iterdir() if not path.name.startswith(ignored))
 
 
 def _target(path: Path, kind: Kind) -> Path:

@@ -197,10 +197,12 @@ def _print_estimate(arguments: argparse.Namespace, settings: "Settings") -> None
 
     from mtp.cli.base_model import load_skeleton
     from mtp.train.run.estimate import estimate
+    from mtp.train.run.folder import RunFolder
 
     def size(count: float) -> str:
         return decimal(round(count))
 
+    RunFolder(arguments.out.expanduser()).check_usable()
     needs = estimate(load_skeleton(arguments), settings, arguments.load_in_4bit)
     bound = "about" if settings.tokens else "up to about"
     print(

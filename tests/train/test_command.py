@@ -174,6 +174,15 @@ def test_says_when_a_file_is_learnt_as_plain_text(model, tmp_path, capsys, name,
     assert ("as plain text" in capsys.readouterr().err) == is_plain
 
 
+@pytest.mark.parametrize(("name", "code"), [("notes.txt", 1), (".DS_Store", 0)])
+def test_a_dry_run_refuses_a_folder_that_the_run_would(model, tmp_path, capsys, name, code):
+    (out := tmp_path / "out").mkdir()
+    (out / name).write_text("kept")
+    assert main(["train", str(model), f"--out={out}", "--dry-run"]) == code
+    assert ("holds no run" in capsys.readouterr().err) == bool(code)
+    assert list(out.iterdir()) == [out / name]
+
+
 def test_a_models_name_stays_text_on_its_card():
     markdown = pytest.importorskip("markdown_it").MarkdownIt("commonmark", {"html": True})
     name = "/a/`b` ```\n```\n# <b>x</b>\x1b"

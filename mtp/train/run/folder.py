@@ -26,9 +26,8 @@ class RunFolder:
         self.manifest = self.work / "run.json"
         self._lock = self.work / "lock"
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep other runs out, after making sure that the folder holds a run or nothing."""
+    def check_usable(self) -> None:
+        """Make sure that the folder holds a run or nothing."""
         if self.path.is_file():
             raise FileExistsError(f"{self.path} is a file; give a folder as --out")
         if self.path.exists() and not self.manifest.exists() and not self._is_unused():
@@ -37,6 +36,11 @@ class RunFolder:
             )
         if self.manifest.exists():
             self.read()  # Another program's run.json is refused before anything is made.
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other runs out of a usable folder."""
+        self.check_usable()
         self.corpus.mkdir(parents=True, exist_ok=True)
         try:
             held = FileLock(self._lock).acquire(timeout=0)
