@@ -19,7 +19,7 @@ Name = tuple[str, object]  # of a weight
 _ALONE, _AGAINST, _AGREED = "alone", "against", "agreed"
 _SOURCES = {_ALONE: "lookup", _AGAINST: "lookup", _AGREED: "both"}
 _FEATURES = (*LENGTHS, "share", "occurrences", "rank", "shorter", "rest")
-# Where learning starts: a fit to the shipped head, on model-written prompts and on documentation.
+# Where learning starts: a fit to a SmolLM2 head, on model-written prompts and on documentation.
 _LOOKUP_PRIORS = {
     _ALONE: (-1.6, -0.9, 0.3, 0.9, 1.1, 3.2, 0.8, 0.4, 0.2, -0.6, 0.0),
     _AGAINST: (-1.5, -0.3, 0.8, 1.8, 2.0, 3.7, 0.9, 0.3, -0.3, -0.3, -0.9),
