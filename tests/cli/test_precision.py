@@ -160,10 +160,11 @@ def test_fp32_is_advised_only_if_it_was_not_used(save, run, monkeypatch, words):
     assert ("--dtype float32" in notes) == bool(words)
 
 
-def test_training_keeps_to_fp32(save, loads, tmp_path):
+@pytest.mark.parametrize(("family", "held"), [("llama", BF16), ("gpt2", F32)])
+def test_training_reads_16_bits_only_on_the_fused_target(save, loads, tmp_path, family, held):
     words = ["--out", str(tmp_path / "new"), "--tokens", "1000", "--epochs", "1", "--device", "cpu"]
-    assert main(["train", str(save()), *words]) == 0
-    assert dtypes(loads) == [F32]
+    assert main(["train", str(save(family=family)), *words]) == 0
+    assert dtypes(loads) == [held]
 
 
 def test_the_cpu_back_end_can_be_named(save, run):
