@@ -1,0 +1,68 @@
+"""Choosing one model among the names of a folder's or a repository's files."""
+
+import re
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+
+from mtp.errors import CheckpointError
+
+_PART = re.compile(r"-\d{5}-of-(\d{5})(\.gguf)$", re.IGNORECASE)
+_KIND = re.compile(r"(?<![A-Z\d])(?:UD-)?(?:[IT]?Q\d_\w+|B?F16|F32|[A-Z]+FP4\w*)(?![A-Z\d])")
+_TRANSFORMERS_WEIGHTS = re.compile(r"[^/]*(\.safetensors|model[^/]*\.bin)(\.index\.json)?")
+
+
+def has_checkpoint(names: Iterable[str]) -> bool:
+    """A config is not enough: many repositories of GGUF files keep the original's."""
+    names = set(names)
+    has_config = not names.isdisjoint({"config.json", "adapter_config.json"})
+    return has_config and any(map(_TRANSFORMERS_WEIGHTS.fullmatch, names))
+
+
+def parts_of(name: str) -> tuple[str, ...]:
+    """Name every part of the model that a file belongs to."""
+    if (part := _PART.search(name)) is None or not int(part[1]):
+        return (name,)
+    numbers = range(1, int(part[1]) + 1)
+    return tuple(f"{name[: part.start()]}-{n:05}-of-{part[1]}{part[2]}" for n in numbers)
+
+
+def models_among(names: Iterable[str]) -> list[str]:
+    """Name each model's first file."""
+    return sorted({parts_of(name)[0] for name in names if _is_model(name)})
+
+
+def choose(models: list[str], kind: str | None, place: str) -> str:
+    """`kind` is one such as Q4_K_M, or else a file's name or some whole words of it."""
+    if not models:
+        raise CheckpointError(f"{place} has no GGUF model; check its name, or leave out :{kind}")
+    matches = models
+    if kind is not None:
+        words = re.compile(rf"(?<![^-./]){re.escape(kind)}(?![^-./])", re.IGNORECASE)
+        matches = (
+            [name for name in models if name == kind]
+            or [name for name in models if _kind_of(name) == kind.upper()]
+            or [name for name in models if words.search(name)]
+        )
+    if len(matches) == 1:
+        return matches[0]
+    listed = matches or models
+    kinds = [kind for name in listed if (kind := _kind_of(name))]
+    choices = sorted(kinds) if len(set(kinds)) == len(listed) else listed
+    problem = f"holds {len(matches)} GGUF models" if matches else f"has no {kind} file"
+    raise CheckpointError(
+        f"{place} {problem}; choose among {', '.join(choices)}, as in {place}:{choices[0]}"
+    )
+
+
+def _kind_of(name: str) -> str | None:
+    kinds: list[str] = _KIND.findall(name.upper())
+    return kinds[-1] if kinds else None
+
+
+def _is_model(name: str) -> bool:
+    own = PurePosixPath(name).name.lower()
+    # A model that was quantised with an importance matrix may say so, beside its kind.
+    is_imatrix = own.startswith("imatrix") or own.endswith(".imatrix.gguf")
+    is_imatrix |= "imatrix" in own and "Q" not in (_kind_of(own) or "")
+    is_companion = own.startswith(("._", "mtp-")) or "mmproj" in own or is_imatrix
+    return own.endswith(".gguf") and not is_companion

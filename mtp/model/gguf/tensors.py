@@ -1,0 +1,104 @@
+"""Reading one tensor, a few rows at a time."""
+
+import warnings
+from collections.abc import Collection
+from math import prod
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mtp.errors import CheckpointError
+from mtp.model.gguf.blocks import Bytes, to_codes
+from mtp.model.gguf.header import StoredTensor, damaged
+from mtp_kernels.compact import HalfTensor
+from mtp_kernels.formats import FORMATS, PANEL
+from mtp_kernels.packing import Codes
+from mtp_kernels.quantize import round_to_codes
+from mtp_kernels.quantized import QuantizedTensor, pieces
+
+_FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_SUBSTITUTE = FORMATS["Q8_0"]  # for the types that have no kernel
+
+
+def read_tensor(
+    stored: StoredTensor, dtype: torch.dtype, device: torch.device, permuted_head: int = 0
+) -> Tensor:
+    """If the rows are permuted within each head, `permuted_head` is the size of one."""
+    if len(stored.shape) == 1:
+        vector = read_floats(stored, dtype).to(device)
+        return vector.view(-1, permuted_head // 2, 2).mT.flatten() if permuted_head else vector
+    if stored.type not in _FLOATS:
+
+        def read(rows: slice) -> Codes:
+            return _codes(stored, _read_rows(stored, rows, permuted_head))
+
+        format = FORMATS.get(stored.type, _SUBSTITUTE)
+        return QuantizedTensor.from_codes(read, format, stored.shape, dtype, device)
+    own = _FLOATS[stored.type]
+    stays_half = (own.itemsize, dtype, device.type) == (2, torch.float32, "cpu")
+    matrix = torch.empty(stored.shape, dtype=own if stays_half else dtype, device=device)
+    for rows in pieces(*stored.shape):
+        matrix[rows] = _decode(stored, _read_rows(stored, rows, permuted_head))
+    return HalfTensor(matrix) if stays_half else matrix
+
+
+def read_floats(vector: StoredTensor, dtype: torch.dtype) -> Tensor:
+    return _finite(vector, _decode(vector, vector.read())[0]).to(dtype)
+
+
+def check_types(tensors: Collection[StoredTensor]) -> None:
+    """Refuse the types that nothing decodes, and warn of those that will grow."""
+    others = [tensor for tensor in tensors if tensor.type not in FORMATS.keys() | _FLOATS.keys()]
+    if not others:
+        return
+    examples = {tensor.type: tensor for tensor in others}
+    for example in examples.values():
+        _decode(example, example.read())
+    blocks = sum(prod(tensor.shape) for tensor in others) // _SUBSTITUTE.block
+    before = sum(tensor.nbytes for tensor in tensors)
+    after = before - sum(t.nbytes for t in others) + blocks * _SUBSTITUTE.block_bytes // PANEL
+    warnings.warn(
+        f"{others[0].path}: no kernel takes {', '.join(sorted(examples))}, so {len(others)} of its "
+        f"tensors load as {_SUBSTITUTE}, and the weights take {after / 1e6:,.1f} MB instead of "
+        f"{before / 1e6:,.1f} MB; a file such as Q4_K_M keeps its size",
+        stacklevel=1,
+    )
+
+
+def _read_rows(stored: StoredTensor, rows: slice, permuted_head: int) -> Bytes:
+    if not permuted_head:
+        return stored.read(rows.start, rows.stop)
+    start, stop = rows.start - rows.start % permuted_head, rows.stop + -rows.stop % permuted_head
+    order = np.arange(stop - start).reshape(-1, permuted_head // 2, 2).swapaxes(1, 2).ravel()
+    return stored.read(start, stop)[order[rows.start - start : rows.stop - start]]
+
+
+def _codes(stored: StoredTensor, rows: Bytes) -> Codes:
+    if stored.type not in FORMATS:
+        return round_to_codes(_finite(stored, _decode(stored, rows)), _SUBSTITUTE)
+    codes = to_codes(rows, stored.type)
+    for floats in (codes.scales, codes.minimums):
+        if floats is not None:
+            _finite(stored, floats)
+    return codes
+
+
+def _decode(stored: StoredTensor, rows: Bytes) -> Tensor:
+    if stored.type in _FLOATS:
+        return torch.from_numpy(rows).view(_FLOATS[stored.type])
+    from gguf import GGMLQuantizationType, dequantize
+
+    try:
+        return torch.from_numpy(dequantize(rows, GGMLQuantizationType[stored.type]))
+    except NotImplementedError as error:
+        raise CheckpointError(
+            f"{stored.path}: {stored.name} is {stored.type}, which the gguf package can't decode; "
+            "upgrade that package, or use another kind of file, such as Q4_K_M"
+        ) from error
+
+
+def _finite(stored: StoredTensor, floats: Tensor) -> Tensor:
+    if not floats.abs().max().isfinite():
+        raise damaged(stored.path, f"{stored.name} holds infinite or NaN values")
+    return floats
