@@ -10,7 +10,7 @@ import torch
 from rich.progress import track
 
 import mtp
-from mtp.cli.base_model import load_base
+from mtp.cli.models import load_base, prepare
 from mtp.cli.options import add_base_options, add_head_options, add_prompt_options
 from mtp.evaluate.prompts import encoded_sample
 from mtp.target.prompts import PromptBatch
@@ -55,7 +55,7 @@ def main():
     for add_options in (add_base_options, add_head_options, add_prompt_options):
         add_options(parser)
     arguments = parser.parse_args()
-    base, tokenizer = load_base(arguments)
+    base, tokenizer = load_base(prepare(arguments))
     source = arguments.head, arguments.backend
     head, heads = mtp.load_head(base, *source), variants(base, *source)
     totals, targets = defaultdict(Counter), Targets()

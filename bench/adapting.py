@@ -12,6 +12,7 @@ import subprocess
 import sys
 import sysconfig
 import textwrap
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,9 +21,10 @@ from peft import LoraConfig, get_peft_model
 
 from bench import hardware
 from bench.choices import answers
-from mtp.cli.base_model import chosen_device, load_base
+from mtp.cli.models import load_base, prepare
 from mtp.cli.options import add_base_options, at_least, base_option_words
 from mtp.data.chat import encode_prompt
+from mtp.model.placement import chosen_device
 from mtp.train.objective.held_out import measure
 from mtp.train.start import continued_head
 
@@ -70,7 +72,7 @@ def write_prompts(path, prompts):
 
 
 def fine_tune(arguments, examples, folder):
-    base, tokenizer = load_base(arguments)
+    base, tokenizer = load_base(prepare(arguments))
     torch.manual_seed(0)
     model = get_peft_model(base, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-3)
@@ -97,7 +99,7 @@ def adapt(arguments, model, prompts):
 
 
 def tokens_per_pass(arguments, model, heads, prompts):
-    base, tokenizer = load_base(argparse.Namespace(**vars(arguments) | {"model": model}))
+    base, tokenizer = load_base(replace(prepare(arguments), source=model))
     encoded = [
         encode_prompt(tokenizer, [{"role": "user", "content": prompt}])
         for prompt in list(prompts)[:TEST_PROMPTS]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from mtp.cli.base_model import load_base
+from mtp.cli.models import load_base, prepare
 from mtp.cli.options import add_base_options, add_prompt_options, at_least
 from mtp.evaluate.prompts import encoded_sample
 from mtp.train.corpus.jobs import SHARD_SHAPES
@@ -118,7 +118,7 @@ def main():
     parser.add_argument("--choices", nargs="+", choices=CHOICES, default=list(CHOICES))
     parser.add_argument("--init", metavar="HEAD", help="continue from it; its shape stays")
     arguments = parser.parse_args()
-    base, tokenizer = load_base(arguments)
+    base, tokenizer = load_base(prepare(arguments))
     sample = encoded_sample(arguments.prompts, arguments.sample, tokenizer, arguments.raw)
     texts = list(answers(base, [ids for _, ids in sample], arguments.max_new_tokens))
     corpus = RunFolder(arguments.run).corpus

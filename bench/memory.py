@@ -17,7 +17,7 @@ import mtp
 from bench import hardware
 from bench.peaks import peak_bytes, reset_peak
 from bench.timing import timed
-from mtp.cli.base_model import load_base
+from mtp.cli.models import load_base, prepare
 from mtp.cli.options import add_base_options, at_least
 from mtp.target.runner import attention_windows
 from mtp_kernels.backend import resolve_backend
@@ -56,7 +56,7 @@ def prompt_products(base, length):
 
 
 def measure(arguments, length, with_head):
-    base, _ = load_base(arguments)
+    base, _ = load_base(prepare(arguments))
     head = mtp.load_head(base, arguments.head) if with_head else None
     torch.manual_seed(0)
     prompt = torch.randint(len(base.get_input_embeddings().weight), (1, length)).to(base.device)

@@ -14,7 +14,7 @@ import mtp
 from bench import hardware
 from bench.base_passes import FusedPasses, plain_pass, weights_read
 from bench.timing import timed
-from mtp.cli.base_model import load_base
+from mtp.cli.models import load_base, prepare
 from mtp.cli.options import add_base_options, add_prompt_options, at_least
 from mtp.evaluate.prompts import encoded_sample
 
@@ -82,7 +82,7 @@ def unequal_texts(base, prompts, max_new_tokens):
 
 
 def run(arguments):
-    base, tokenizer = load_base(arguments)
+    base, tokenizer = load_base(prepare(arguments))
     seconds = median_seconds(base, arguments.context, arguments.repeats)
     size = sum(weight.nbytes for weight in weights_read(base))
     dtype = str(base.dtype).removeprefix("torch.")

@@ -16,11 +16,11 @@ from transformers import CompileConfig
 from bench import hardware
 from bench.peaks import peak_bytes, reset_peak
 from bench.planted import SHAPES, planted_base, planted_head
-from mtp.cli.base_model import chosen_device
 from mtp.cli.options import at_least
 from mtp.evaluate.compiled import with_compilation
 from mtp.evaluate.methods import Method, with_head, with_transformers
 from mtp.evaluate.names import MethodName
+from mtp.model.placement import chosen_device
 from mtp.target.families import FAMILIES
 
 OUR_WARM_UPS = 3  # Whole texts, in which we capture graphs and learn what each size costs.

@@ -9,7 +9,7 @@ from matplotlib.ticker import EngFormatter
 
 import mtp
 from bench.choices import answers
-from mtp.cli.base_model import load_base
+from mtp.cli.models import load_base, prepare
 from mtp.cli.options import add_base_options, add_prompt_options
 from mtp.evaluate.prompts import encoded_sample
 from mtp.train.objective.held_out import Score, measure
@@ -50,7 +50,7 @@ def main(argv=None):
     parser.add_argument("--plot", type=Path, metavar="FILE")
     arguments = parser.parse_args(argv)
     sizes, sources = zip(*sorted((int(n), head) for n, head in arguments.head), strict=True)
-    base, tokenizer = load_base(arguments)
+    base, tokenizer = load_base(prepare(arguments))
     heads = [mtp.load_head(base, source, "torch") for source in sources]
     sample = encoded_sample(arguments.prompts, arguments.sample, tokenizer, arguments.raw)
     tasks, prompts = zip(*sample, strict=True)

@@ -20,7 +20,7 @@ from openai import OpenAI
 import mtp
 from bench import hardware
 from mtp.cli.head import head_if_any
-from mtp.cli.models import Models
+from mtp.cli.models import Models, prepare
 from mtp.cli.options import (
     add_base_options,
     add_head_options,
@@ -116,8 +116,8 @@ def main():
     add_prompt_options(parser)
     arguments = parser.parse_args()
     prompts = sample(read_prompts(arguments.prompts), arguments.sample)
-    models = Models(arguments)
-    mtp.enable(models.ours, head_if_any(models.ours, arguments))
+    models = Models(prepare(arguments))
+    mtp.enable(models.ours, head_if_any(models.ours, arguments.head, arguments.backend))
     head = ["--backend", arguments.backend, *(["--head", arguments.head] if arguments.head else [])]
     placing = ["--device", str(models.ours.device), "--dtype", models.precision()["dtype"]]
     with ExitStack() as stack:

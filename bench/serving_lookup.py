@@ -12,7 +12,7 @@ from acceptance import states_of
 
 import mtp
 from mtp.block.cache import Placement
-from mtp.cli.base_model import load_base
+from mtp.cli.models import load_base, prepare
 from mtp.cli.options import add_base_options, add_head_options, add_prompt_options
 from mtp.data.chat import encode_prompt
 from mtp.draft.step import FusedStep, path_of
@@ -62,7 +62,7 @@ def main():
     wanted = set(arguments.categories or known)
     if not wanted <= known:
         parser.error(f"--categories must be among {', '.join(sorted(known))}")
-    base, tokenizer = load_base(arguments)
+    base, tokenizer = load_base(prepare(arguments))
     head = mtp.load_head(base, arguments.head, arguments.backend)
     totals, targets = defaultdict(Counter), Targets()
     for prompt in sample((p for p in prompts if p.category in wanted), arguments.sample):

@@ -28,7 +28,7 @@ from transformers import Qwen2Config
 from bench import hardware
 from bench.loading import resident
 from bench.timing import timed
-from mtp.cli.models import Models
+from mtp.cli.models import Models, prepare
 from mtp.cli.options import add_base_options, at_least, base_option_words
 from mtp.train.corpus.dialogue import Dialogues
 from mtp.train.corpus.jobs import SHARD_SHAPES, plan_shards, scripted_jobs
@@ -84,7 +84,7 @@ def time_steps(head, batches, steps):
 
 
 def speed(arguments):
-    models = Models(arguments)
+    models = Models(prepare(arguments))
     base, tokenizer = models.ours, models.tokenizer
     print(hardware.describe(base.device))
     head, generator = new_head(base), LocalGenerator(base)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from mtp.head.config import HeadConfig
     from mtp.head.module import Head
     from mtp.head.vocabulary import count_draft_vocab
+    from mtp.model.loading import load
 
 __all__ = [
     "CheckpointError",
@@ -23,6 +24,7 @@ __all__ = [
     "decoder",
     "enable",
     "generate",
+    "load",
     "load_head",
 ]
 
@@ -35,6 +37,7 @@ _MODULES = {
     "decoder": "mtp.generation.api",
     "enable": "mtp.generation.override",
     "generate": "mtp.generation.api",
+    "load": "mtp.model.loading",
     "load_head": "mtp.checkpoint.loading",
 }
 

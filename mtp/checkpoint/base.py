@@ -1,15 +1,19 @@
 """What a head takes from its base model: its shape, its identity and its two large matrices."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from mtp.checkpoint.formats import FLOAT_TYPES
 from mtp.checkpoint.identity import fingerprint
+from mtp.checkpoint.packed import PARTS, UnsupportedSchemeError, packed_matrix
 from mtp.checkpoint.settings import block_fields
 from mtp.errors import CheckpointError
+from mtp_kernels.compact import CompactTensor
 
 
 def norm_layer(base: PreTrainedModel) -> nn.Module | None:
@@ -27,10 +31,17 @@ def shared_matrices(base: PreTrainedModel) -> tuple[Tensor, Tensor]:
         raise CheckpointError(
             f"{type(base).__name__} has no output layer; load the base with AutoModelForCausalLM"
         )
-    output = _parameter(output_layer, "weight")
-    if input_layer.weight is output_layer.weight:
+    output = _matrix(output_layer, base.dtype)
+    if getattr(input_layer, "weight", None) is getattr(output_layer, "weight", output):
         return output, output
-    return _parameter(input_layer, "weight").to(output), output
+    return _matrix(input_layer, base.dtype).to(output.device, output.dtype), output
+
+
+def input_embeddings(base: PreTrainedModel) -> Tensor | None:
+    """Return the matrix by which a base is known, if it can be read."""
+    with suppress(CheckpointError):
+        return _matrix(base.get_input_embeddings(), base.dtype)
+    return None
 
 
 def final_norm(base: PreTrainedModel) -> Tensor | None:
@@ -57,8 +68,22 @@ def fields_from_base(
 
 
 def _address(name: str) -> str:
-    """Return a hub id as it is, and a folder's path so that it is good from any other."""
-    return str(Path(name).resolve()) if name and Path(name).is_dir() else name
+    """Return a hub id as it is, and a path so that it is good from any other."""
+    return str(Path(name).resolve()) if name and Path(name).exists() else name
+
+
+def _matrix(layer: nn.Module, dtype: torch.dtype) -> Tensor:
+    """transformers keeps a compressed-tensors layer packed until the model first runs."""
+    parts = {name: part for name in PARTS if (part := getattr(layer, name, None)) is not None}
+    if "weight_packed" not in parts or (packed := parts["weight_packed"]).is_meta:
+        return _parameter(layer, "weight")
+    try:
+        return packed_matrix(parts, tuple(parts["weight_shape"].tolist()), dtype, packed.device)
+    except UnsupportedSchemeError as error:
+        raise CheckpointError(
+            f"a head shares the base's embeddings and lm_head, and can't read them with {error}; "
+            "load the base with CompressedTensorsConfig(dequantize=True)"
+        ) from error
 
 
 def _parameter(module: nn.Module, name: str) -> Tensor:
@@ -66,7 +91,7 @@ def _parameter(module: nn.Module, name: str) -> Tensor:
     if isinstance(tensor, Tensor) and tensor.is_meta:
         tensor = _offloaded(module, tensor)
     is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.dtype in FLOAT_TYPES.values()
-    if not is_plain:
+    if not (is_plain or isinstance(tensor, CompactTensor)):
         raise CheckpointError(
             f"the base's {type(module).__name__} is quantised or sharded, and a head shares the "
             "plain matrices of the embeddings and lm_head; leave those two as they are (with "

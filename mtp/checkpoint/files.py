@@ -8,7 +8,14 @@ from typing import Any, Unpack
 from torch import Tensor
 
 from mtp.checkpoint.formats import TensorInfo, WeightsFile, is_pickle, open_weights, read_json
-from mtp.checkpoint.location import ADAPTER_FILE, HubOptions, Repository, locate
+from mtp.checkpoint.location import (
+    ADAPTER_FILE,
+    GgufError,
+    HubOptions,
+    NoWeightsError,
+    Repository,
+    locate,
+)
 from mtp.errors import CheckpointError
 from mtp.head.folder import CONFIG_FILE, WEIGHTS_FILE
 
@@ -31,6 +38,7 @@ class Checkpoint:
     ) -> None:
         self.source = os.fspath(source)
         self.folder, self._only_file = locate(source, revision, **hub)
+        self.is_one_file = self._only_file is not None
         # The name under which transformers and vLLM load the whole model.
         is_local = not isinstance(self.folder, Repository)
         self.model = str(self.folder.path) if is_local else self.source
@@ -136,6 +144,15 @@ class Checkpoint:
         """Return a tensor that may be mapped from its file: copy what is to be kept."""
         return self._open(file).read(name)
 
+    def read_all(self, names: list[str]) -> dict[str, Tensor]:
+        """Map listed tensors, with one mapping for each file: a model may have many thousands."""
+        by_file: dict[str, list[str]] = {}
+        for name in names:
+            self.describe(name, self.listed[name])
+            by_file.setdefault(self.listed[name], []).append(name)
+        mapped = (self._open(file).read_all(some) for file, some in by_file.items())
+        return {name: tensor for tensors in mapped for name, tensor in tensors.items()}
+
     def _has_index(self) -> bool:
         return any(self.folder.has(name) for name in _ENTRY_FILES if name.endswith(INDEX_SUFFIX))
 
@@ -151,11 +168,13 @@ class Checkpoint:
 
     def _no_weights(self) -> CheckpointError:
         if isinstance(self.folder, Repository) and not self.folder.is_reachable:
-            return CheckpointError(
+            return NoWeightsError(
                 f"{self.source}: the weights are not cached and the hub can't be reached; "
                 "connect to the network, or give a local folder"
             )
-        return CheckpointError(
+        if any(name.lower().endswith(".gguf") for name in self.folder.names()):
+            return GgufError(self.source)
+        return NoWeightsError(
             f"{self.source} has no {WEIGHTS_FILE}, {_PICKLE_FILE} or index of shards; "
             "give a folder with the weights in it, or the weights file itself"
         )

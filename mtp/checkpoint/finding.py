@@ -3,14 +3,13 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
 from torch import Tensor
 
 from mtp.checkpoint.files import Checkpoint
 from mtp.checkpoint.layout import Layout, NoHeadError, find_layout, no_head
-from mtp.checkpoint.location import HubOptions
+from mtp.checkpoint.location import GgufError, HubOptions, NoWeightsError
 from mtp.checkpoint.settings import declared_layers
 from mtp.checkpoint.shipped import head_for_checkpoint, head_for_embeddings, head_for_name
 from mtp.errors import CheckpointError
@@ -48,7 +47,7 @@ def find_head(
 
 def find_for_base(
     base: "PreTrainedModel",
-    embeddings: Tensor,
+    embeddings: Tensor | None,
     source: Source | None,
     revision: str | None,
     fitted: Reader,
@@ -68,7 +67,7 @@ def find_for_base(
         return find_head(source, revision, read, **hub)
     revision = revision or getattr(base.config, "_commit_hash", None)
     # The weights in memory tell this even if the base's checkpoint is gone, or out of reach.
-    if not is_promised and (shipped := head_for_embeddings(embeddings)):
+    if not is_promised and embeddings is not None and (shipped := head_for_embeddings(embeddings)):
         own = None
         if name and not head_for_name(name):
             with suppress(CheckpointError):
@@ -76,14 +75,24 @@ def find_for_base(
         return read((own and _bundled(own)) or Checkpoint(shipped))
     if not name:
         raise no_head("this model", is_promised, "MODEL")
+    own = None
     try:
         own = Checkpoint(name, revision, **hub)
+        return find_head(name, revision, read, **hub) if own.adapter else _in_model(own, read)
+    except GgufError:
+        raise NoHeadError(
+            f"{name} is a GGUF, from which no head is read; if the original checkpoint has one, "
+            "give mtp.load_head(base, ORIGINAL) or --head ORIGINAL, or else train one with "
+            f"`mtp train {name} --out DIR`"
+        ) from None
     except CheckpointError as error:
-        raise CheckpointError(
+        if own is not None and not isinstance(error, NoWeightsError):
+            raise
+        # Nothing suggests that there is a head to miss, unless the config declares one.
+        raise (CheckpointError if is_promised else NoHeadError)(
             f"can't look for a head in the base's own checkpoint: {error}. Or name a head with "
             "mtp.load_head(base, HEAD), which `mtp train` can make"
         ) from error
-    return find_head(name, revision, read, **hub) if own.adapter else _in_model(own, read)
 
 
 def _in_model(checkpoint: Checkpoint, read: Reader) -> Layout:
@@ -98,8 +107,8 @@ def _in_model(checkpoint: Checkpoint, read: Reader) -> Layout:
 
 
 def _bundled(checkpoint: Checkpoint) -> Checkpoint | None:
-    folder, is_one_file = checkpoint.folder, Path(checkpoint.source).expanduser().is_file()
-    if is_one_file:
+    folder = checkpoint.folder
+    if checkpoint.is_one_file:
         return None
     if not folder.has(f"{BUNDLED_HEAD}/{CONFIG_FILE}"):
         if folder.has(HOOK_FILE) and b"fused-mtp bundle" in folder.fetch(HOOK_FILE).read_bytes():

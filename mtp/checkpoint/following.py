@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from mtp.checkpoint.base import final_norm, norm_layer, shared_matrices
 from mtp.errors import CheckpointError
 from mtp.head.module import Head
+from mtp_kernels.compact import stored
 
 
 class Follower:
@@ -37,6 +38,7 @@ class Follower:
 def _addresses(base: PreTrainedModel) -> list[int]:
     layers = base.get_input_embeddings(), base.get_output_embeddings(), norm_layer(base)
     weights: list[Any] = [getattr(layer, "weight", None) for layer in layers]
+    weights = [stored(weight) for weight in weights]
     return [w.data_ptr() if type(w) in (Tensor, nn.Parameter) else -1 for w in weights]
 
 

@@ -4,7 +4,7 @@ import json
 import math
 import pickle
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -61,9 +61,11 @@ class SafetensorsFile:
 
     def read(self, name: str) -> Tensor:
         """Map a tensor. Each has its own mapping, so its pages are released with it."""
+        return self.read_all([name])[name]
+
+    def read_all(self, names: Iterable[str]) -> dict[str, Tensor]:
         with self._open() as file:
-            tensor: Tensor = file.get_tensor(name)
-            return tensor
+            return {name: file.get_tensor(name) for name in names}
 
     def _open(self) -> Any:
         try:
@@ -104,6 +106,9 @@ class PickleFile:
 
     def read(self, name: str) -> Tensor:
         return self._tensors[name].detach()
+
+    def read_all(self, names: Iterable[str]) -> dict[str, Tensor]:
+        return {name: self.read(name) for name in names}
 
 
 WeightsFile = SafetensorsFile | PickleFile

@@ -37,6 +37,10 @@ class NoHeadError(CheckpointError):
     """The checkpoint is sound, and holds no head."""
 
 
+class LostHeadError(NoHeadError):
+    """Its config declares one."""
+
+
 class _MissingTensorError(CheckpointError):
     pass
 
@@ -188,7 +192,7 @@ def no_head(source: str, is_promised: bool, model: str | None = None) -> NoHeadE
     train = f"train one with `mtp train {model} --out DIR`"
     if not is_promised:
         return NoHeadError(f"{source} has no MTP head; {train}")
-    return NoHeadError(
+    return LostHeadError(
         f"{source} has no MTP tensors, though the config declares a head. Saving a model with "
         "transformers drops them: load the head from the original checkpoint with "
         "mtp.load_head(base, ORIGINAL) or --head ORIGINAL, put it back with "

@@ -9,7 +9,7 @@ from typing import Unpack
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from mtp.checkpoint.base import fields_from_base, final_norm, shared_matrices
+from mtp.checkpoint.base import fields_from_base, final_norm, input_embeddings, shared_matrices
 from mtp.checkpoint.finding import find_for_base
 from mtp.checkpoint.following import Follower
 from mtp.checkpoint.identity import Kinship, compare, fingerprint
@@ -45,7 +45,12 @@ def load_head(
             f"load_head takes the loaded model first, got {type(base).__name__}; call "
             f"mtp.load_head(AutoModelForCausalLM.from_pretrained(MODEL), {shown})"
         )
-    embeddings, output = (matrix.detach() for matrix in shared_matrices(base))
+    try:
+        embeddings, output = (matrix.detach() for matrix in shared_matrices(base))
+    except CheckpointError:
+        if source is None:  # If it has no head anyway, that is the error.
+            find_for_base(base, input_embeddings(base), None, revision, find_layout, **hub)
+        raise
     if backend != "auto":  # That can't fail, and would compile kernels that may not be needed.
         resolve_backend(backend, output)
     if len(embeddings) < len(output):

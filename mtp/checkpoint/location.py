@@ -1,6 +1,7 @@
 """Where a checkpoint's files are: in a folder, or in one commit of a hub repository."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -24,6 +25,7 @@ from mtp.errors import CheckpointError
 from mtp.head.folder import CONFIG_FILE
 
 ADAPTER_FILE = "adapter_config.json"
+_GGUF_MAGIC = b"GGUF"
 _HUB_ERRORS = (
     EntryNotFoundError,
     HFValidationError,
@@ -31,6 +33,18 @@ _HUB_ERRORS = (
     OfflineModeIsEnabled,
     SafetensorsParsingError,
 )
+
+
+class NoWeightsError(CheckpointError):
+    """There are no tensors to read there."""
+
+
+class GgufError(NoWeightsError):
+    def __init__(self, source: str) -> None:
+        super().__init__(
+            f"{source} is a GGUF, and only a model to run can be one; give the checkpoint that it "
+            "was converted from, or a head folder"
+        )
 
 
 class HubOptions(TypedDict, total=False):
@@ -70,7 +84,7 @@ class Repository(Folder):
     """A hub repository. `path` is its snapshot in the cache, which fills as files are fetched."""
 
     def __init__(self, name: str, revision: str | None, **hub: Unpack[HubOptions]) -> None:
-        self._name, self._hub = name, hub
+        self._name, self.hub = name, hub
         self._subfolder = PurePosixPath(hub.get("subfolder") or "")
         self._api = HfApi(token=hub.get("token"))
         self._fetched: set[str] = set()
@@ -94,7 +108,7 @@ class Repository(Folder):
     def header(self, name: str) -> SafetensorsFileMetadata:
         """Read a safetensors file's header without downloading the file."""
         with self._explained(name, self.commit):
-            if self._hub.get("local_files_only"):
+            if self.hub.get("local_files_only"):
                 raise LocalEntryNotFoundError(name)
             return self._api.parse_safetensors_file_metadata(
                 self._name, str(self._subfolder / name), revision=self.commit
@@ -122,7 +136,7 @@ class Repository(Folder):
             raise
 
     def _download(self, name: str, revision: str | None) -> Path:
-        hub, cache = self._hub, self._hub.get("cache_dir")
+        hub, cache = self.hub, self.hub.get("cache_dir")
         path = hf_hub_download(
             self._name,
             str(self._subfolder / name),
@@ -149,7 +163,7 @@ class Repository(Folder):
         if _is_unreachable(error):
             # The config is asked for first, when the name may still be a mistyped path.
             where = f"{name} is not a local path, and as a hub id" if what == CONFIG_FILE else name
-            if self._hub.get("local_files_only"):
+            if self.hub.get("local_files_only"):
                 return (
                     f"{where}: {what} is not cached; leave out local_files_only, or give cache_dir"
                 )
@@ -180,13 +194,31 @@ def _below(folder: PurePath, files: Iterable[PurePath]) -> list[str]:
     return sorted(file.relative_to(folder).as_posix() for file in files if folder in file.parents)
 
 
+def check_hub_options(hub: HubOptions) -> None:
+    if unknown := hub.keys() - HubOptions.__optional_keys__:
+        known = ", ".join(sorted(HubOptions.__optional_keys__))
+        raise TypeError(f"unexpected argument {min(unknown)!r}; the hub's are revision, {known}")
+
+
+def names_a_gguf(source: str | os.PathLike[str]) -> bool:
+    """Tell it without the network, so not of a hub id that has no `:KIND`."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        others = (*path.glob("*config.json"), *path.glob("*.safetensors"))
+        return any(path.glob("*.gguf")) and not others
+    if path.is_file():  # ollama's files have no suffix.
+        with path.open("rb") as file:
+            return file.read(len(_GGUF_MAGIC)) == _GGUF_MAGIC
+    return bool(re.fullmatch(r".{2,}:[\w.-]+|.*\.gguf", os.fspath(source), re.IGNORECASE))
+
+
 def locate(
     source: str | os.PathLike[str], revision: str | None, **hub: Unpack[HubOptions]
 ) -> tuple[Folder, str | None]:
     """Return the place of a folder, a file or a hub id, and for a file, its name."""
-    if unknown := hub.keys() - HubOptions.__optional_keys__:
-        known = ", ".join(sorted(HubOptions.__optional_keys__))
-        raise TypeError(f"unexpected argument {min(unknown)!r}; the hub's are revision, {known}")
+    check_hub_options(hub)
+    if names_a_gguf(source):
+        raise GgufError(os.fspath(source))
     path = Path(source).expanduser()
     if path.is_file():
         return Folder(path.parent), path.name

@@ -1,14 +1,13 @@
 """The heads that come with this package."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 
 from torch import Tensor
 
 from mtp.checkpoint.files import Checkpoint
 from mtp.checkpoint.formats import read_json
-from mtp.checkpoint.identity import fingerprint, same_fingerprint
+from mtp.checkpoint.identity import compare, fingerprint, same_fingerprint
 from mtp.checkpoint.reading import stored_fingerprint
 from mtp.head.config import HeadConfig
 from mtp.head.folder import CONFIG_FILE
@@ -27,16 +26,17 @@ def head_for_checkpoint(checkpoint: Checkpoint) -> Path | None:
     """A model on this machine is known by its embeddings, whatever it is called."""
     if checkpoint.entry_file is None:
         return None
-    return _matching(lambda config: stored_fingerprint(checkpoint, checkpoint.listed, config))
+    for path, config in _heads():
+        found = stored_fingerprint(checkpoint, checkpoint.listed, config)
+        if found and same_fingerprint(config.base_fingerprint, found):
+            return path
+    return None
 
 
 def head_for_embeddings(embeddings: Tensor) -> Path | None:
-    return _matching(lambda config: fingerprint(embeddings, config.vocab_size))
-
-
-def _matching(sample: Callable[[HeadConfig], list[float]]) -> Path | None:
     for path, config in _heads():
-        if config.base_fingerprint and same_fingerprint(config.base_fingerprint, sample(config)):
+        is_whole = fingerprint(embeddings, config.vocab_size)
+        if is_whole and compare(config.base_fingerprint, embeddings, config.vocab_size) == "same":
             return path
     return None
 

@@ -127,7 +127,8 @@ class Answer:
             run: dict[str, Any] = {"format_version": _FORMAT_VERSION}
             run |= {"prompt_tokens": self._ids.shape[1], **self._models.precision()}
             run |= {"seed": self._seed} if self._options["do_sample"] else {}
-            print(json.dumps(run | ours | ({"plain": plain, "equal": is_equal} if plain else {})))
+            compared = {"plain": plain, "equal": is_equal, "reference": self._models.reference}
+            print(json.dumps(run | ours | (compared if plain else {})))
         if not is_equal:
             advice = "rounding can decide a near tie"
             if self._models.precision()["dtype"] != "float32":
@@ -143,14 +144,22 @@ class Answer:
 
     def _plain(self, head: Head | None) -> dict[str, Any]:
         base: Any = self._models.plain
+        is_ours = self._models.reference != "plain"
+
+        def reference(options: dict[str, Any]) -> Any:
+            if is_ours:
+                return generate(base, None, self._ids, num_draft_tokens=0, **options).sequences
+            return type(base).generate(base, self._ids, **options)
+
         # Neither side should be timed while weights page in or kernels compile.
         warm_up = self._options | {"max_new_tokens": min(16, self._options["max_new_tokens"])}
         self._generate(head, warm_up)
-        type(base).generate(base, self._ids, **warm_up)
+        reference(warm_up)
 
-        self._notes.print("Plain decoding", style="bold")
+        title = "fused-mtp without drafts, the reference for a quantised model"
+        self._notes.print(title if is_ours else "Plain decoding", style="bold")
         options, start = self._start()
-        answer = self._answer(type(base).generate(base, self._ids, **options), start)
+        answer = self._answer(reference(options), start)
         self._notes.print(f"{_speed(len(answer['token_ids']), answer['seconds'])}.\n", style="dim")
         title = "With the MTP head" if head else "With fused-mtp and no head"
         self._notes.print(f"{title} (accepted drafts in green)", style="bold")

@@ -4,13 +4,22 @@ import argparse
 import shlex
 import warnings
 
-from mtp.cli.options import DTYPES, Commands, add_head_option, add_model_options, add_out_option
+from mtp.cli.options import (
+    DTYPES,
+    NO_HEAD,
+    Commands,
+    add_head_option,
+    add_model_options,
+    add_out_option,
+    refuse_quantize_option,
+)
 
 
 def add_parser(commands: Commands) -> None:
     summary = "write a model and its head as one folder, to hand to others"
     parser = commands.add_parser("bundle", help=summary, description=summary)
-    add_model_options(parser)
+    add_model_options(parser, "a causal language model or a PEFT adapter: hub id or folder")
+    refuse_quantize_option(parser)
     add_head_option(parser)
     add_out_option(parser)
     parser.add_argument(
@@ -24,20 +33,25 @@ def add_parser(commands: Commands) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from mtp.bundle.card import bundle_card, has_licence
     from mtp.bundle.entry import HOOK
+    from mtp.bundle.whole_model import WholeModel, check_fit
     from mtp.checkpoint.finding import BUNDLED_HEAD, HOOK_FILE
     from mtp.checkpoint.reading import read_layout
     from mtp.cli.head import how_to_train
-    from mtp.cli.whole_model import WholeModel, check_fit
+    from mtp.cli.models import prepare, refuse_quantized
     from mtp.files import write_text, writing
     from mtp.head.sharing import CARD_FILE, write_shared
 
+    if arguments.head == NO_HEAD:
+        raise ValueError(f"a bundle is a model with its head; leave out --head {NO_HEAD}")
+    spec = prepare(arguments)
+    refuse_quantized(spec, "mtp bundle", "give the original checkpoint, or share the head's folder")
     with writing(arguments.out, "new folder") as folder:
-        model = WholeModel(arguments)
+        model = WholeModel(spec)
         if arguments.dtype and not model.is_adapter:
             raise ValueError("--dtype is for an adapter, and a whole model is copied; leave it out")
-        if (layout := model.head()) is None:
-            untyped = argparse.Namespace(**vars(arguments) | {"dtype": None})
-            raise ValueError(f"{arguments.model} has no MTP head; {how_to_train(untyped)}")
+        if (layout := model.head(arguments.head)) is None:
+            arguments.dtype = None  # It is the stored type here, and not one to train in.
+            raise ValueError(f"{arguments.model} has no MTP head; {how_to_train(arguments)}")
         head = read_layout(layout)
         model.write(folder, arguments.dtype or "auto")
         check_fit(layout, folder)

@@ -13,7 +13,7 @@ from transformers import Cache
 
 from mtp.cli.answer import describe_drafting, describe_gain, fitting_prompt, notes_console
 from mtp.cli.head import head_if_any, suggest_training
-from mtp.cli.models import Models
+from mtp.cli.models import Models, prepare
 from mtp.cli.options import drafting_options, generate_options
 from mtp.cli.streamer import ColourStreamer, decode
 from mtp.data.chat import render
@@ -23,14 +23,14 @@ from mtp.target.runner import cache_name, input_device
 
 class Conversation:
     def __init__(self, arguments: argparse.Namespace) -> None:
-        self._arguments, models = arguments, Models(arguments)
+        self._arguments, models = arguments, Models(prepare(arguments))
         self._base, self._tokenizer = models.ours, models.tokenizer
         if self._tokenizer.chat_template is None:
             raise ValueError(
                 f"{arguments.model} has no chat template; give a chat model, or continue a text "
                 "with `mtp generate`"
             )
-        if (head := head_if_any(self._base, arguments)) is None:
+        if (head := head_if_any(self._base, arguments.head, arguments.backend)) is None:
             suggest_training(arguments)
         self._head, self._notes, self._is_described = head, notes_console(), False
         self._seed = secrets.randbits(32) if arguments.seed is None else arguments.seed

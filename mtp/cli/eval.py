@@ -30,8 +30,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         default=[],
         dest="heads",
         metavar="HEAD",
-        help="a head folder or checkpoint (default: the model's own, or one we ship); repeat it to "
-        "compare several",
+        help="a head folder, a checkpoint, or none (default: the model's own, or one we ship); "
+        "repeat it to compare several",
     )
     add("--backend", choices=["auto", "triton", "cpu", "torch"], default="auto")
     add("--batch-size", type=at_least(1), default=1, metavar="N", help="default: 1")

@@ -15,10 +15,9 @@ from rich.progress import MofNCompleteColumn, Progress
 from transformers import PreTrainedModel
 
 from mtp.checkpoint.settings import declared_layers
-from mtp.cli.base_model import load_base
 from mtp.cli.head import head_if_any, how_to_train, suggest_training
-from mtp.cli.models import Models
-from mtp.cli.options import generate_options
+from mtp.cli.models import Models, load_base, prepare
+from mtp.cli.options import NO_HEAD, generate_options
 from mtp.data.chat import encode_prompt
 from mtp.evaluate import prompts, table
 from mtp.evaluate.comparison import WARM_UP_PROMPT, Comparison
@@ -47,7 +46,7 @@ class Evaluation:
         if MethodName("assistant") in (arguments.methods or ()) and not arguments.assistant:
             raise ValueError("the method assistant needs a model; name one with --assistant")
         chosen = prompts.sample(prompts.read_prompts(arguments.prompts), arguments.sample)
-        self.models = Models(arguments)
+        self.models = Models(prepare(arguments))
         self.base, self.tokenizer = _without_stop_strings(self.models.ours), self.models.tokenizer
         self._has_head: bool | None = None  # Unknown until one of our methods looks for it.
         self._environment = environment(input_device(self.base))
@@ -86,25 +85,33 @@ class Evaluation:
                 names.append(MethodName("use_mtp"))
             if len(arguments.heads) > 1:  # At automatic depth, timing decides what is drafted.
                 names.append(MethodName("head", (3,)))
+        if MethodName("plain") in names:  # Then texts are compared.
+            names.append(MethodName.parse(self.models.reference))
         if arguments.assistant:
             names.append(MethodName("assistant"))
         return [each for name in dict.fromkeys(names) for each in self._for_each_head(name)]
 
     def _for_each_head(self, name: MethodName) -> list[MethodName]:
-        count = len(self._arguments.heads)
-        if count < 2 or name.family not in OURS or name.numbers == (0,):
+        heads = self._arguments.heads
+        if len(heads) < 2 or name.family not in OURS or name.numbers == (0,):
             return [name]
-        return [replace(name, head=number) for number in range(1, count + 1)]
+        return [
+            replace(name, head=number)
+            for number, source in enumerate(heads, 1)
+            if (name.family, source) != ("head", NO_HEAD)
+        ]
 
     def _our_methods(self, names: Sequence[MethodName]) -> dict[MethodName, Method]:
         arguments, methods = self._arguments, {}
         for name in names:
             base = self._plain_model() if name.variant == FLOAT32 else self.base
             source = arguments.heads[name.head - 1] if name.head else arguments.head
-            head = head_if_any(base, argparse.Namespace(**vars(arguments) | {"head": source}))
-            self._has_head = head is not None
+            head = head_if_any(base, source, arguments.backend)
+            self._has_head = self._has_head or head is not None
             if head is None and name.family == "head":
                 needy = "--conventions" if name in _CONVENTIONS and arguments.conventions else name
+                if source == NO_HEAD:
+                    raise ValueError(f"{needy} needs an MTP head; leave out --head {NO_HEAD}")
                 raise ValueError(
                     f"{needy} needs an MTP head, and {arguments.model} has none; "
                     f"{how_to_train(arguments)}"
@@ -131,8 +138,8 @@ class Evaluation:
         return with_transformers(name, self._plain_model(), **speculation)
 
     def _assistant(self) -> dict[str, Any]:
-        own = {"model": self._arguments.assistant, "revision": None}
-        model, tokenizer = load_base(argparse.Namespace(**(vars(self._arguments) | own)))
+        spec = replace(self.models.spec, source=self._arguments.assistant, revision=None)
+        model, tokenizer = load_base(spec)
         model = _without_stop_strings(model)
         if len({m.config.get_text_config().vocab_size for m in (self.base, model)}) == 1:
             return {"assistant_model": model}
@@ -167,6 +174,8 @@ class Evaluation:
         conventions = [each for name in ranked for each in self._for_each_head(name)]
         settings |= {
             **self.models.precision(),
+            "quantize": arguments.quantize,
+            "reference": self.models.reference,
             "heads": arguments.heads,
             "has_head": self._has_head,
             "prompts": arguments.prompts and arguments.prompts.name,
@@ -180,7 +189,9 @@ class Evaluation:
             "settings": settings,
             "environment": self._environment,
             "skipped": comparison.skipped,
-            **summarise(comparison.runs, names, is_greedy=not self._options["do_sample"]),
+            **summarise(
+                comparison.runs, names, not self._options["do_sample"], self.models.reference
+            ),
             "runs": comparison.runs,
         }
 

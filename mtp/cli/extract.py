@@ -114,15 +114,16 @@ def _is_new_to_transformers(config: dict[str, Any]) -> bool:
 def _count(
     arguments: argparse.Namespace, base: str, revision: str | None, vocab_size: int
 ) -> "DraftVocab":
-    from mtp.cli.base_model import load_tokenizer
+    from mtp.cli.models import prepare
     from mtp.data.files import read_texts
     from mtp.head.vocabulary import count_draft_vocab
+    from mtp.model.loading import load_tokenizer
 
     rest = read_texts(arguments.data)
     texts = chain([next(rest)], rest)  # A bad file is named before any download.
     if not base:
         raise ValueError(f"{arguments.checkpoint} names no base to tokenise with; set base_model")
-    tokenizer = load_tokenizer(base, revision, arguments.trust_remote_code)
+    tokenizer = load_tokenizer(replace(prepare(arguments), source=base, revision=revision))
     vocab = count_draft_vocab(tokenizer, texts, min(arguments.draft_vocab, vocab_size))
     if vocab.token_ids[-1] >= vocab_size:
         raise ValueError(
@@ -138,7 +139,7 @@ def _from_own_text(arguments: argparse.Namespace, config: "HeadConfig") -> "Draf
     from mtp.checkpoint.base import shared_matrices
     from mtp.checkpoint.files import Checkpoint
     from mtp.checkpoint.settings import folder_config
-    from mtp.cli.base_model import load_base
+    from mtp.cli.models import load_base, prepare
     from mtp.head.vocabulary import likeliest
     from mtp.train.corpus.jobs import own_text
     from mtp.train.corpus.shards import Text
@@ -148,15 +149,14 @@ def _from_own_text(arguments: argparse.Namespace, config: "HeadConfig") -> "Draf
         model, revision = config.base_model, None
     if not model:
         raise ValueError(f"{arguments.checkpoint} names no base to write text; set base_model")
-    named = vars(arguments) | {"model": model, "revision": revision}
-    base, tokenizer = load_base(argparse.Namespace(**named))
+    base, tokenizer = load_base(replace(prepare(arguments), source=model, revision=revision))
     output = shared_matrices(base)[1].detach()[: config.vocab_size]
 
     def logits(text: Text) -> Iterator[torch.Tensor]:
         assert text.hidden is not None
         choosing = text.hidden[:-1][torch.tensor(text.written[1:], dtype=torch.bool)]
         for states in choosing.split(_LOGIT_ROWS):
-            yield config.scale_logits(states.to(output) @ output.T)
+            yield config.scale_logits(states.to(output.device, output.dtype) @ output.T)
 
     tokens = arguments.tokens or _OWN_TOKENS
     print(f"The model is writing about {tokens:,} tokens to choose from.", file=sys.stderr)

@@ -54,9 +54,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     from mtp.cli.answer import Answer
     from mtp.cli.head import head_if_any, suggest_training
-    from mtp.cli.models import Models
+    from mtp.cli.models import Models, prepare
 
-    models = Models(arguments)
+    models = Models(prepare(arguments))
     # By now, a command that writes to the pipe has had time to start.
     if arguments.prompt not in (None, "-") and _has_waiting_input():
         warnings.warn(
@@ -65,7 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
             stacklevel=1,
         )
     answer = Answer(models, prompt, arguments)
-    if (head := head_if_any(models.ours, arguments)) is None:
+    if (head := head_if_any(models.ours, arguments.head, arguments.backend)) is None:
         suggest_training(arguments)
     answer.show(head)
 

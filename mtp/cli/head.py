@@ -6,28 +6,33 @@ import warnings
 
 from transformers import PreTrainedModel
 
-from mtp.checkpoint.files import Checkpoint
-from mtp.checkpoint.layout import NoHeadError
+from mtp.checkpoint.layout import LostHeadError, NoHeadError
 from mtp.checkpoint.loading import load_head
-from mtp.checkpoint.settings import declared_layers
-from mtp.cli.options import base_option_words
+from mtp.checkpoint.location import names_a_gguf
+from mtp.cli.options import NO_HEAD, base_option_words
 from mtp.head.module import Head
+from mtp_kernels.backend import Backend
 
 
-def head_if_any(base: PreTrainedModel, arguments: argparse.Namespace) -> Head | None:
-    """Return None only if no head was named, and the model neither has nor promises one."""
+def head_if_any(base: PreTrainedModel, source: str | None, backend: Backend) -> Head | None:
+    """Return None for --head none, or if none was named and the model has and promises none."""
+    if source == NO_HEAD:
+        return None
     try:
-        return load_head(base, arguments.head, arguments.backend)
-    except NoHeadError:
-        if arguments.head is not None or _promises_a_head(base):
+        return load_head(base, source, backend)
+    except NoHeadError as error:
+        if source is not None or isinstance(error, LostHeadError):
             raise
         return None
 
 
 def suggest_training(arguments: argparse.Namespace) -> None:
+    if arguments.head == NO_HEAD:
+        return
+    original = "give --head ORIGINAL if its original checkpoint has a head, or "
     warnings.warn(
         f"{arguments.model} has no MTP head, so it runs without one. For more speed, "
-        f"{how_to_train(arguments)}.",
+        f"{original * names_a_gguf(arguments.model)}{how_to_train(arguments)}.",
         stacklevel=1,
     )
 
@@ -35,8 +40,3 @@ def suggest_training(arguments: argparse.Namespace) -> None:
 def how_to_train(arguments: argparse.Namespace) -> str:
     command = shlex.join(["mtp", "train", arguments.model, *base_option_words(arguments)])
     return f"train one with `{command} --out DIR`, and give --head DIR"
-
-
-def _promises_a_head(base: PreTrainedModel) -> bool:
-    stored = Checkpoint(str(base.name_or_path), base.config._commit_hash).config
-    return bool(declared_layers(base.config.to_dict()) or declared_layers(stored))

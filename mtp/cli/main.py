@@ -49,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         if not isinstance(error, OutOfMemoryError):
             raise
-        remedy = "try --device-map auto, or --load-in-4bit for a dense model"
+        remedy = "try --device-map auto, or --quantize or --load-in-4bit for a dense model"
         print(f"mtp: error: the device is out of memory; {remedy}", file=sys.stderr)
         return 1
     except KeyboardInterrupt as interrupt:

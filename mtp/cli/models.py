@@ -1,76 +1,81 @@
-"""The model that we decode with, and the one that plain decoding runs on."""
+"""The models that a command's arguments name: ours, and the one that plain decoding runs on."""
 
 import argparse
-import gc
+import logging
 from functools import cached_property
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+import huggingface_hub
+import torch
+import transformers
+from huggingface_hub.utils.tqdm import enable_progress_bars
+from transformers import PreTrainedModel
 
-from mtp.checkpoint.files import Checkpoint
-from mtp.checkpoint.schemes import head_tensors
-from mtp.cli.base_model import chosen_device, load_base
-from mtp.engine.engine import engine_for
-from mtp.errors import CheckpointError
-from mtp.target.families import FAMILIES
+from mtp.generation.narrow import load_narrow
+from mtp.model.linear import format_shares, is_quantized
+from mtp.model.loading import Loaded, is_gguf, load_model
+from mtp.model.spec import ModelSpec
 
-_HALF_TYPES = {"BF16": "bfloat16", "F16": "float16"}
+# A generation config may store these, but a command chooses how to decode and what it gets back.
+_OVERRIDDEN = (
+    *("num_beams", "num_return_sequences", "constraints", "force_words_ids", "penalty_alpha"),
+    *("dola_layers", "prompt_lookup_num_tokens", "max_matching_ngram_size", "use_mtp"),
+    *("assistant_early_exit", "cache_implementation", "cache_config", "token_healing", "max_time"),
+    *("return_dict_in_generate", "output_attentions", "output_hidden_states"),
+    *("output_scores", "output_logits"),
+)
 
 
 class Models:
-    """With no --dtype a CPU gives fp32's results, and the fused target gets them from 16 bits.
-
-    It computes in fp32 whatever it reads. transformers doesn't, so it then needs its own model.
-    """
-
-    def __init__(self, arguments: argparse.Namespace) -> None:
-        self._arguments = arguments
-        narrow = load_narrow(arguments)
+    def __init__(self, spec: ModelSpec, may_be_narrow: bool = True) -> None:
+        self.spec, narrow = spec, load_narrow(spec) if may_be_narrow else None
         self.is_narrow = narrow is not None
-        self.ours, self.tokenizer = narrow or load_base(arguments)
+        self.ours, self.tokenizer = _for_commands(narrow) if narrow else load_base(spec)
+        # The method whose text ours should be. A quantised model's own forward has transformers'
+        # attention, and rounding activations can turn its last bits into another token.
+        self.reference = "ours:0" if is_quantized(self.ours) else "plain"
 
     @cached_property
     def plain(self) -> PreTrainedModel:
-        return load_base(self._arguments)[0] if self.is_narrow else self.ours
+        return load_base(self.spec)[0] if self.is_narrow else self.ours
 
     def precision(self) -> dict[str, str]:
-        """Name the precision of plain decoding, whose text ours should be, and of our weights."""
-        held = str(self.ours.dtype).removeprefix("torch.")
-        return {"dtype": "float32" if self.is_narrow else held, "weights_dtype": held}
+        """Name the precision of plain decoding, and of our weights."""
+        own = str(self.ours.dtype).removeprefix("torch.")
+        held = "+".join(format_shares(self.ours)) or own
+        return {"dtype": "float32" if self.is_narrow else own, "weights_dtype": held}
 
 
-def load_narrow(
-    arguments: argparse.Namespace,
-) -> tuple[PreTrainedModel, PreTrainedTokenizerBase] | None:
-    is_chosen = arguments.dtype or arguments.load_in_4bit or arguments.device_map
-    if is_chosen or chosen_device(arguments.device).type != "cpu":
-        return None
-    try:
-        checkpoint = Checkpoint(arguments.model, arguments.revision)
-        dtype = _half_type(checkpoint) if _may_be_fused(checkpoint) else None
-    except (CheckpointError, OSError):  # If that stops the load too, the load explains it.
-        return None
-    if dtype is None:
-        return None
-    base, tokenizer = load_base(argparse.Namespace(**vars(arguments) | {"dtype": dtype}))
-    if engine_for(base).obstacle(base) is None:
-        return base, tokenizer
-    del base
-    gc.collect()  # Make room for the fp32 model.
-    return None
+def prepare(arguments: argparse.Namespace) -> ModelSpec:
+    """Set this process's logging and threads, and return what the arguments say to load."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    enable_progress_bars()  # A download can take minutes.
+    huggingface_hub.logging.set_verbosity(logging.ERROR)
+    given = vars(arguments)
+    if threads := given.get("threads"):
+        torch.set_num_threads(threads)
+    names = "quantize", "device", "device_map", "revision", "trust_remote_code", "load_in_4bit"
+    return ModelSpec(
+        given.get("model", given.get("checkpoint", "")),
+        dtype=arguments.dtype and getattr(torch, arguments.dtype),
+        **{name: given[name] for name in names if name in given},
+    )
 
 
-def _may_be_fused(checkpoint: Checkpoint) -> bool:
-    """Tell what can be told without loading. A model's own code may build on a known family."""
-    config = checkpoint.config
-    is_known = config.get("model_type") in FAMILIES or "auto_map" in config
-    return is_known and not checkpoint.adapter and "quantization_config" not in config
+def load_base(spec: ModelSpec) -> Loaded:
+    return _for_commands(load_model(spec))
 
 
-def _half_type(checkpoint: Checkpoint) -> str | None:
-    """Name the one 16-bit type of all of the base's tensors. The config's word may be stale."""
-    if "transformers_weights" in checkpoint.config:  # It loads other files than are listed.
-        return None
-    heads = head_tensors(checkpoint.listed)
-    listed = [(name, file) for name, file in checkpoint.listed.items() if name not in heads]
-    types = {checkpoint.describe(name, file).dtype for name, file in listed}
-    return _HALF_TYPES.get(types.pop()) if len(types) == 1 else None
+def refuse_quantized(spec: ModelSpec, command: str, remedy: str) -> None:
+    """End a command that takes neither a GGUF nor --quantize."""
+    if spec.quantize or is_gguf(spec):
+        what = "--quantize" if spec.quantize else "a GGUF"
+        raise ValueError(f"{command} can't take {what}; {remedy}")
+
+
+def _for_commands(loaded: Loaded) -> Loaded:
+    config = loaded[0].generation_config
+    for name in _OVERRIDDEN:
+        if hasattr(config, name):
+            setattr(config, name, None)
+    return loaded

@@ -6,12 +6,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NoReturn, TypeAlias
 
 from mtp.limits import MAX_DRAFT_TOKENS, MAX_TREE_SIZE, REPETITION_PENALTIES, TEMPERATURES
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 DTYPES = ("float32", "bfloat16", "float16")
+NO_HEAD = "none"
+_MOST_THREADS = 1024
 
 
 def at_least(minimum: int, most: int | None = None) -> Callable[[str], int]:
@@ -28,18 +30,33 @@ def at_least(minimum: int, most: int | None = None) -> Callable[[str], int]:
     return parse
 
 
-def add_model_options(parser: argparse.ArgumentParser) -> None:
+def add_model_options(parser: argparse.ArgumentParser, kinds: str) -> None:
     add = parser.add_argument
-    add(
-        "model", metavar="MODEL", help="a causal language model or a PEFT adapter: hub id or folder"
-    )
+    add("model", metavar="MODEL", help=kinds)
     _add_revision(parser)
     add("--trust-remote-code", action="store_true", help="run the model's own code, as MiMo needs")
 
 
 def add_base_options(parser: argparse.ArgumentParser) -> None:
-    add_model_options(parser)
+    add_model_options(
+        parser, "a hub id, a folder, a PEFT adapter, a GGUF file, or OWNER/REPO:KIND for a GGUF"
+    )
+    parser.add_argument(
+        "--quantize", choices=["int8", "int4"], help="round the weights as they load"
+    )
     add_placement_options(parser)
+
+
+def refuse_quantize_option(parser: argparse.ArgumentParser) -> None:
+    """For a command that works on stored files: argparse would only call the option unknown."""
+
+    def refuse(_: str) -> NoReturn:
+        raise argparse.ArgumentTypeError(
+            "this command works on a checkpoint as it is stored; leave the option out here, and "
+            "give it to mtp generate, chat, eval or train"
+        )
+
+    parser.add_argument("--quantize", type=refuse, help=argparse.SUPPRESS)
 
 
 def add_placement_options(parser: argparse.ArgumentParser) -> None:
@@ -60,27 +77,34 @@ def add_placement_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--load-in-4bit", action="store_true", help="quantise the base with bitsandbytes"
     )
+    parser.add_argument(
+        "--threads",
+        type=at_least(1, _MOST_THREADS),
+        metavar="N",
+        help="CPU threads (default: torch's, which OMP_NUM_THREADS sets)",
+    )
 
 
 def base_option_words(arguments: argparse.Namespace) -> list[str]:
     """Return the options of `add_base_options` as they were given, to repeat in a command."""
     words = []
-    for name in ("revision", "device", "device_map", "dtype", "load_in_4bit", "trust_remote_code"):
+    placing = "device", "device_map", "dtype", "load_in_4bit", "threads"
+    for name in ("revision", "quantize", *placing, "trust_remote_code"):
         if value := getattr(arguments, name, None):
-            words += ["--" + name.replace("_", "-"), *([] if value is True else [value])]
+            words += ["--" + name.replace("_", "-"), *([] if value is True else [str(value)])]
     return words
 
 
 def add_head_options(parser: argparse.ArgumentParser) -> None:
-    add_head_option(parser)
+    add_head_option(parser, f", or {NO_HEAD}")
     parser.add_argument("--backend", choices=["auto", "triton", "cpu", "torch"], default="auto")
 
 
-def add_head_option(parser: argparse.ArgumentParser) -> None:
+def add_head_option(parser: argparse.ArgumentParser, others: str = "") -> None:
     parser.add_argument(
         "--head",
-        help="a head folder, or a model or bundle that has a head (default: MODEL's own, or one "
-        "that we ship)",
+        help=f"a head folder, or a model or bundle that has a head{others} (default: MODEL's own, "
+        "or one that we ship)",
     )
 
 
@@ -196,6 +220,7 @@ def _seed(text: str) -> int:
 def add_checkpoint_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a folder, a file or a hub id")
     _add_revision(parser)
+    refuse_quantize_option(parser)
 
 
 def add_out_option(parser: argparse.ArgumentParser) -> None:

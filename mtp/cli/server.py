@@ -3,10 +3,12 @@
 import argparse
 import gc
 import json
+import os
 import signal
 import socket
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 from pathlib import Path
@@ -16,36 +18,53 @@ import transformers
 from transformers.cli.serve import Serve
 
 from mtp.bundle.served import hook
+from mtp.bundle.whole_model import WholeModel, check_fit
 from mtp.checkpoint.finding import HOOK_FILE
 from mtp.checkpoint.formats import read_json
 from mtp.checkpoint.layout import Layout
 from mtp.checkpoint.location import Repository
+from mtp.checkpoint.packed import is_compressed_tensors
 from mtp.checkpoint.reading import read_layout
-from mtp.cli.base_model import chosen_device
 from mtp.cli.head import suggest_training
-from mtp.cli.models import load_narrow
-from mtp.cli.options import drafting_options
-from mtp.cli.whole_model import WholeModel, check_fit
+from mtp.cli.models import prepare, refuse_quantized
+from mtp.cli.options import NO_HEAD, drafting_options
 from mtp.errors import first_line
 from mtp.evaluate.text import printable
 from mtp.files import write_text, writing
+from mtp.generation.narrow import load_narrow
 from mtp.head.folder import CONFIG_FILE
+from mtp.model.placement import chosen_device
+from mtp.model.spec import ModelSpec
 from mtp_kernels.backend import resolve_backend
+
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 def serve(arguments: argparse.Namespace, name: str) -> None:
+    spec = prepare(arguments)
+    remedy = "serve the unquantised checkpoint, or use `mtp chat`, or mtp.load in Python"
+    refuse_quantized(spec, "mtp serve", remedy)
     _check_address(arguments.host, arguments.port)
+    if arguments.threads:  # For the model's process.
+        os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(arguments.threads)))
     device = chosen_device(arguments.device)
-    model = WholeModel(arguments)
+    model = WholeModel(spec)
     if model.code_request and not arguments.trust_remote_code:
         raise ValueError(
             f"{arguments.model} has Python code of its own (auto_map in {model.code_request}), and "
             "the server would run it along with ours; read it, and then pass --trust-remote-code"
         )
-    if (head := model.head()) is None:
+    if is_compressed_tensors(model.base.config):
+        warnings.warn(
+            "The server loads a compressed-tensors checkpoint through transformers, which is "
+            "slower and takes more memory than in the other commands.",
+            stacklevel=1,
+        )
+    head = None if arguments.head == NO_HEAD else model.head(arguments.head)
+    if head is None:
         suggest_training(arguments)
     address = None if head is None else _address(head)
-    dtype = arguments.dtype or (_cpu_dtype(arguments, model) if device.type == "cpu" else "auto")
+    dtype = arguments.dtype or (_cpu_dtype(spec, model) if device.type == "cpu" else "auto")
     # A bad --backend fails now, and the CPU kernels compile now rather than in a request.
     resolve_backend(arguments.backend, torch.empty(0, device=device))
 
@@ -87,9 +106,9 @@ def _check_address(host: str, port: int) -> None:
         ) from error
 
 
-def _cpu_dtype(arguments: argparse.Namespace, model: WholeModel) -> str:
+def _cpu_dtype(spec: ModelSpec, model: WholeModel) -> str:
     """As in the other commands, a CPU gives fp32's results: from 16-bit weights where it can."""
-    narrow = None if model.is_adapter else load_narrow(arguments)
+    narrow = None if model.is_adapter else load_narrow(spec)
     return str(narrow[0].dtype).removeprefix("torch.") if narrow else "float32"
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from mtp.cli.options import Commands, add_base_options, at_least, base_option_words
 
 if TYPE_CHECKING:
+    from mtp.model.spec import ModelSpec
     from mtp.train.run.report import Invocation
     from mtp.train.settings import Settings
 
@@ -128,8 +129,7 @@ def _train(arguments: argparse.Namespace, settings: "Settings") -> None:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    from mtp.cli.base_model import load_base
-    from mtp.cli.models import load_narrow
+    from mtp.cli.models import Models, prepare
     from mtp.evaluate.text import printable
     from mtp.target.runner import input_device
     from mtp.train.distributed import joined, own_device
@@ -142,11 +142,11 @@ def _train(arguments: argparse.Namespace, settings: "Settings") -> None:
     begun = RunFolder(out).amounts_in_training()
     settings = replace(settings, **{n: v for n, v in begun.items() if vars(arguments)[n] is None})
     device = own_device(arguments.device, arguments.device_map)
-    options = argparse.Namespace(**vars(arguments) | {"device": device})
+    spec = replace(prepare(arguments), device=device)
     # A run keeps the precision that it began with.
-    narrow = None if RunFolder(out).has_fp32_base() else load_narrow(options)
-    base, tokenizer = narrow or load_base(options)
-    invocation = _invocation(arguments, settings)
+    models = Models(spec, may_be_narrow=not RunFolder(out).has_fp32_base())
+    base, tokenizer = models.ours, models.tokenizer
+    invocation = _invocation(arguments, settings, spec)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with joined(input_device(base)) as world:
         console = Console(stderr=True, quiet=not world.is_main)
@@ -168,12 +168,18 @@ def _train(arguments: argparse.Namespace, settings: "Settings") -> None:
                 f"It ended {spare:.1f} minutes early, as further epochs would wear this corpus "
                 f"out. To use the time, give more {'--tokens' if settings.tokens else '--data'}."
             )
-    lines.append(f"Try it, measure it and serve it:\n{invocation.uses(str(out))}")
+    uses = (
+        "Try it, measure it and serve it" if invocation.can_be_served else "Try it and measure it"
+    )
+    lines.append(f"{uses}:\n{invocation.uses(str(out))}")
     print(printable("\n".join(lines)))
 
 
-def _invocation(arguments: argparse.Namespace, settings: "Settings") -> "Invocation":
+def _invocation(
+    arguments: argparse.Namespace, settings: "Settings", spec: "ModelSpec"
+) -> "Invocation":
     from mtp.checkpoint.files import Checkpoint
+    from mtp.model.loading import is_gguf
     from mtp.train.run.report import Invocation
 
     words = ["mtp", "train", arguments.model, "--out", str(arguments.out)]
@@ -188,22 +194,32 @@ def _invocation(arguments: argparse.Namespace, settings: "Settings") -> "Invocat
             words += [f"--{name}", str(value)]
     for source in settings.data:
         words += ["--data", source]
-    options, model = base_option_words(arguments), Checkpoint(arguments.model, arguments.revision)
-    return Invocation(shlex.join(words + options), model.address, options, bool(model.adapter))
+    options = base_option_words(arguments)
+    command = shlex.join(words + options)
+    if is_gguf(spec):
+        path = Path(spec.source).expanduser()
+        address = str(path.absolute()) if path.exists() else spec.source
+        return Invocation(command, address, options, can_be_served=False)
+    model = Checkpoint(spec.source, spec.revision)
+    return Invocation(command, model.address, options, bool(model.adapter), not spec.quantize)
 
 
 def _print_estimate(arguments: argparse.Namespace, settings: "Settings") -> None:
     from rich.filesize import decimal
 
-    from mtp.cli.base_model import load_skeleton
+    from mtp.cli.models import prepare, refuse_quantized
+    from mtp.model.loading import load_skeleton
     from mtp.train.run.estimate import estimate
     from mtp.train.run.folder import RunFolder
 
     def size(count: float) -> str:
         return decimal(round(count))
 
+    spec = prepare(arguments)
+    remedy = "run it on the unquantised checkpoint, whose sizes differ only in the base's memory"
+    refuse_quantized(spec, "--dry-run", remedy)
     RunFolder(arguments.out.expanduser()).check_usable()
-    needs = estimate(load_skeleton(arguments), settings, arguments.load_in_4bit)
+    needs = estimate(load_skeleton(spec), settings, arguments.load_in_4bit)
     bound = "about" if settings.tokens else "up to about"
     print(
         f"Head:         {needs.parameters:,} parameters, {size(needs.head_file)} on disk\n"

@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from mtp.cli.options import Commands, at_least
+from mtp.cli.options import NO_HEAD, Commands, at_least, refuse_quantize_option
 from mtp.limits import MAX_DRAFT_TOKENS
 from mtp.vllm_plugin import speculative_config
 from mtp.vllm_plugin.schedule import best_schedule, with_schedule
@@ -23,6 +23,7 @@ def add_parser(commands: Commands) -> None:
     parser.add_argument(
         "--head", help="a head folder or checkpoint (default: the model's own, or one we ship)"
     )
+    refuse_quantize_option(parser)
     depth = parser.add_mutually_exclusive_group()
     depth.add_argument(
         "--num-draft-tokens",
@@ -46,6 +47,13 @@ def run(arguments: argparse.Namespace) -> None:
             raise ValueError(f"--{name.replace('_', '-')} is only for tuning; add --tune")
     if not 0 <= (arguments.temperature or 0) <= 2:
         raise ValueError(f"vLLM takes a --temperature from 0 to 2, got {arguments.temperature}")
+    if arguments.head == NO_HEAD:
+        raise ValueError("without a head, vLLM needs no --speculative-config; leave that out")
+
+    from mtp.checkpoint.location import names_a_gguf
+
+    if names_a_gguf(arguments.model):
+        raise ValueError("mtp vllm-config can't take a GGUF; give vLLM the original checkpoint")
     if arguments.tune:
         config = _tuned(arguments)
     else:

@@ -18,9 +18,13 @@ Run = Mapping[str, Any]
 Span = Callable[[Mapping[str, Any]], tuple[int, float]]
 
 
-def summarise(runs: Sequence[Run], names: Sequence[MethodName], is_greedy: bool) -> dict[str, Any]:
+def summarise(
+    runs: Sequence[Run], names: Sequence[MethodName], is_greedy: bool, reference: str = "plain"
+) -> dict[str, Any]:
+    """`reference` is the method whose text the others should give."""
+
     def group(runs: Sequence[Run]) -> dict[str, Any]:
-        methods = {str(name): _figures(runs, name, is_greedy) for name in names}
+        methods = {str(name): _figures(runs, name, is_greedy, reference) for name in names}
         return {
             "prompts": sum(len(run["prompts"]) for run in runs),
             "methods": methods,
@@ -37,10 +41,13 @@ def summarise(runs: Sequence[Run], names: Sequence[MethodName], is_greedy: bool)
     }
 
 
-def _figures(runs: Sequence[Run], method: MethodName, is_greedy: bool) -> dict[str, Any]:
+def _figures(
+    runs: Sequence[Run], method: MethodName, is_greedy: bool, reference: str
+) -> dict[str, Any]:
     name = str(method)
     # From one seed we sample the same text as plain decoding does, and the peers don't.
-    should_be_equal = is_greedy or method.family in OURS
+    should_be_equal = is_greedy or method.family in ("plain", *OURS)
+    is_compared = should_be_equal and name != reference and reference in runs[0]["trials"]
     trials = [run["trials"][name] for run in runs]
     tokens = sum(map(_tokens, trials))
     has_plain = name != "plain" and "plain" in runs[0]["trials"]
@@ -65,7 +72,7 @@ def _figures(runs: Sequence[Run], method: MethodName, is_greedy: bool) -> dict[s
         },
         "tokens_per_pass": tokens / sum(trial["passes"] for trial in trials),
         "first_token_seconds": statistics.median(t["first_token_seconds"] for t in trials),
-        "differing_prompts": _differing(runs, name) if has_plain and should_be_equal else None,
+        "differing_prompts": _differing(runs, name, reference) if is_compared else None,
         "drafted": drafted,
         "accepted": accepted,
         **{
@@ -144,17 +151,17 @@ def _ratio(runs: Sequence[Run], name: str, other: str, span: Span) -> dict[str, 
     return {"ratio": float(ratio(counts)), "interval": interval}
 
 
-def _differing(runs: Sequence[Run], name: str) -> list[int]:
+def _differing(runs: Sequence[Run], name: str, reference: str) -> list[int]:
     return [
         number
         for run in runs
-        for number, text, plain in zip(
+        for number, text, expected in zip(
             run["prompts"],
             run["trials"][name]["texts"],
-            run["trials"]["plain"]["texts"],
+            run["trials"][reference]["texts"],
             strict=True,
         )
-        if text != plain
+        if text != expected
     ]
 
 

@@ -77,12 +77,15 @@ def _notes(report: Mapping[str, Any]) -> Iterator[str]:
         ranking = ", ".join(f"{name} {per_pass[name]:.3f}" for name in ranked)
         yield f"Conventions by tokens per pass, best first: {ranking}."
     yield from _heads(overall["methods"], report["settings"]["heads"])
+    reference = report["settings"]["reference"]
+    if reference != "plain" and reference in overall["methods"]:
+        yield f"A quantised model's texts are compared with {reference}: ours without drafts."
     for name, figures in overall["methods"].items():
         if numbers := figures["differing_prompts"]:
             advice = "" if report["settings"]["dtype"] == "float32" else " Try --dtype float32."
             yield (
-                f"{name} differs from plain on prompts {', '.join(map(str, numbers))}: rounding "
-                f"can decide a near tie.{advice}"
+                f"{name} differs from {reference} on prompts {', '.join(map(str, numbers))}: "
+                f"rounding can decide a near tie.{advice}"
             )
     for name, reason in report["skipped"].items():
         yield f"{name} can't run: {reason}"

@@ -38,6 +38,8 @@ def conditions(report: Mapping[str, Any]) -> str:
 
 def _precision(settings: Mapping[str, Any]) -> str:
     dtype, held = settings["dtype"], settings["weights_dtype"]
+    if held not in ("float32", "bfloat16", "float16"):  # Every method runs on those.
+        return f"{dtype} with {held} weights"
     return str(dtype) if held == dtype else f"{dtype} (ours from {held} weights)"
 
 

@@ -1,9 +1,12 @@
 """The linear layer of a quantised model. Its embeddings are torch's own, with such a weight."""
 
+from collections import Counter
+
 from torch import Tensor, nn
 
 from mtp_kernels import norm_linear
 from mtp_kernels.compact import CompactTensor
+from mtp_kernels.quantized import QuantizedTensor
 
 
 class QuantizedLinear(nn.Linear):
@@ -22,6 +25,20 @@ class QuantizedLinear(nn.Linear):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, weight={self.weight!r}"
+
+
+def is_quantized(model: nn.Module) -> bool:
+    return any(isinstance(parameter, QuantizedTensor) for parameter in model.parameters())
+
+
+def format_shares(model: nn.Module) -> dict[str, float]:
+    """Return the share of the compact matrices' weights that each format holds, largest first."""
+    counts: Counter[str] = Counter()
+    for matrix in model.parameters():
+        if isinstance(matrix, CompactTensor):
+            form = getattr(matrix, "format", matrix.contents.dtype)
+            counts[str(form).removeprefix("torch.")] += matrix.numel()
+    return {name: count / counts.total() for name, count in counts.most_common()}
 
 
 def _frozen(tensor: Tensor) -> nn.Parameter:

@@ -5,8 +5,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from mtp.cli.base_model import load_base
 from mtp.cli.main import main
+from mtp.cli.models import load_base, prepare
 from mtp.cli.options import add_base_options, base_option_words
 from tests import tiny
 from tests.checkpoint import variants
@@ -16,6 +16,10 @@ def parse(*words):
     parser = argparse.ArgumentParser()
     add_base_options(parser)
     return parser.parse_args([str(word) for word in words])
+
+
+def load(*words):
+    return load_base(prepare(parse(*words)))
 
 
 @pytest.fixture
@@ -33,7 +37,7 @@ def test_the_options_can_be_repeated_in_a_command():
 def test_four_bits(ernie):
     pytest.importorskip("bitsandbytes")
     with pytest.warns(UserWarning, match="leaves this model's experts"):
-        base, _ = load_base(parse(ernie, "--load-in-4bit"))
+        base, _ = load(ernie, "--load-in-4bit")
     assert base.model.layers[0].self_attn.q_proj.weight.dtype == torch.uint8
     assert main(["generate", str(ernie), "Hi", "--max-new-tokens", "4", "--load-in-4bit"]) == 0
 
@@ -44,7 +48,7 @@ def test_an_adapter_folder(ernie, tmp_path, capsys):
     tuned = peft.get_peft_model(tiny.load_base(ernie), config).eval()
     adapter = tmp_path / "adapter"
     tuned.save_pretrained(adapter)
-    base, _ = load_base(parse(adapter))
+    base, _ = load(adapter)
     torch.testing.assert_close(base(variants.TOKENS).logits, tuned(variants.TOKENS).logits)
     command = ["generate", str(adapter), "Hi", "--max-new-tokens", "4"]
     assert main([*command, "--compare"]) == 0
@@ -58,15 +62,15 @@ def test_a_base_is_never_left_random(ernie):
     del tensors["model.layers.1.self_attn.q_proj.weight"]
     tiny.write_tensors(ernie, tensors)
     with pytest.raises(ValueError, match=r"lacks 1 of the base's tensors.*q_proj"):
-        load_base(parse(ernie))
+        load(ernie)
 
 
 def test_a_head_or_a_file_is_no_base(ernie, tmp_path):
     assert main(["extract", str(ernie), "--out", str(tmp_path / "head")]) == 0
     with pytest.raises(ValueError, match=f"is a head; give its base, {ernie}"):
-        load_base(parse(tmp_path / "head"))
+        load(tmp_path / "head")
     with pytest.raises(ValueError, match="give the model's folder"):
-        load_base(parse(ernie / "model.safetensors"))
+        load(ernie / "model.safetensors")
 
 
 @pytest.mark.parametrize(
@@ -86,7 +90,7 @@ def test_an_adapter_with_a_resized_vocabulary(ernie, tmp_path, size, settings):
     settings = {"r": 2, "target_modules": ["q_proj"], "init_lora_weights": False} | settings
     tuned = peft.get_peft_model(base, peft.LoraConfig(**settings)).eval()
     tuned.save_pretrained(tmp_path / "adapter")
-    base, _ = load_base(parse(tmp_path / "adapter"))
+    base, _ = load(tmp_path / "adapter")
     tokens = variants.TOKENS % 256
     torch.testing.assert_close(base(tokens).logits, tuned(tokens).logits)
     assert main(["generate", str(tmp_path / "adapter"), "Hi", "--max-new-tokens", "4"]) == 0
@@ -101,20 +105,20 @@ def test_an_adapter_is_never_left_unapplied(ernie, tmp_path):
     compiled = {n.replace("model.layers", "_orig_mod.model.layers"): t for n, t in tensors.items()}
     save_file({name: tensor.clone() for name, tensor in compiled.items()}, file)
     with pytest.raises(ValueError, match="lacks 4 of the adapter's tensors"):
-        load_base(parse(file.parent))
+        load(file.parent)
 
 
 def test_the_faults_of_a_saved_model_are_explained(ernie):
     (ernie / "tokenizer.json").write_text("{}")
     with pytest.raises(ValueError, match="as a tokenizer"):
-        load_base(parse(ernie))
+        load(ernie)
     for file in ernie.glob("tokenizer*"):
         file.unlink()
     with pytest.raises(ValueError, match="copy the model's tokenizer files"):
-        load_base(parse(ernie))
+        load(ernie)
     tiny.edit_json(ernie / "config.json", vocab_size=256)
     with pytest.raises(ValueError, match="correct vocab_size"):
-        load_base(parse(ernie))
+        load(ernie)
 
 
 @pytest.mark.parametrize("way", ["auto", "inline", "file"])
@@ -124,7 +128,7 @@ def test_a_device_map(ernie, way, tmp_path, capsys):
     places |= {"model.layers.1": "disk", "model.norm": "cpu", "model.rotary_emb": "cpu"}
     (tmp_path / "map.json").write_text(json.dumps(places), "utf-8-sig")
     given = {"auto": "auto", "inline": json.dumps(places), "file": str(tmp_path / "map.json")}[way]
-    base, _ = load_base(parse(ernie, "--device-map", given))
+    base, _ = load(ernie, "--device-map", given)
     assert base.model.layers[1].self_attn.q_proj.weight.is_meta == (way != "auto")
     command = ["generate", str(ernie), "Hi", "--max-new-tokens", "8", "--num-draft-tokens", "2"]
     outputs = []
@@ -140,7 +144,7 @@ def test_a_device_map(ernie, way, tmp_path, capsys):
 def test_a_bad_device_map(ernie, given):
     pytest.importorskip("accelerate")
     with pytest.raises(ValueError, match=r"--device-map (takes|must)"):
-        load_base(parse(ernie, "--device-map", given))
+        load(ernie, "--device-map", given)
 
 
 def test_a_dora_adapter(ernie, tmp_path):
@@ -150,5 +154,5 @@ def test_a_dora_adapter(ernie, tmp_path):
     for name, parameter in tuned.named_parameters():
         parameter.data *= 2 if "magnitude" in name else 1
     tuned.save_pretrained(tmp_path / "adapter")
-    base, _ = load_base(parse(tmp_path / "adapter"))
+    base, _ = load(tmp_path / "adapter")
     torch.testing.assert_close(base(variants.TOKENS).logits, tuned(variants.TOKENS).logits)

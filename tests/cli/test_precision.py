@@ -6,8 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from mtp.cli import answer, base_model
+from mtp.cli import answer
 from mtp.cli.main import main
+from mtp.model import pretrained
 from tests import tiny
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -16,7 +17,7 @@ BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 @pytest.fixture
 def loads(monkeypatch):
     """Each model that the command loads."""
-    models, load = [], base_model.AutoModelForCausalLM.from_pretrained
+    models, load = [], pretrained.AutoModelForCausalLM.from_pretrained
 
     def spy(*arguments, **options):
         loaded = load(*arguments, **options)
@@ -24,7 +25,7 @@ def loads(monkeypatch):
             models.append(loaded[0])
         return loaded
 
-    monkeypatch.setattr(base_model.AutoModelForCausalLM, "from_pretrained", spy)
+    monkeypatch.setattr(pretrained.AutoModelForCausalLM, "from_pretrained", spy)
     return models
 
 

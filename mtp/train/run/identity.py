@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 from mtp.checkpoint.base import fields_from_base
 from mtp.checkpoint.identity import same_fingerprint
 from mtp.data.sources import address
+from mtp.model.linear import format_shares, is_quantized
 from mtp.train.run.folder import RUN_FORMAT_VERSION, RunFolder
 from mtp.train.run.migration import migrate, with_new_fields
 from mtp.train.settings import Settings
@@ -25,12 +26,10 @@ def claim(
 
     `signature` is a sample of the base's states.
     """
-    dtype = str(base.dtype).removeprefix("torch.")
-    is_quantised = getattr(base.config, "quantization_config", None)
     wanted = {
         "base_fingerprint": fields_from_base(base)["base_fingerprint"],
         "base_signature": signature,
-        "precision": f"quantised {dtype}" if is_quantised else dtype,
+        "precision": _precision(base),
         "tokens": settings.tokens,
         "epochs": settings.epochs,
         "seed": settings.seed,
@@ -47,6 +46,14 @@ def claim(
     folder.note(**wanted)
 
 
+def _precision(base: PreTrainedModel) -> str:
+    dtype = str(base.dtype).removeprefix("torch.")
+    if is_quantized(base):  # Q4_K_M and Q4_K_S differ only in the shares.
+        shares = ", ".join(f"{share:.1%} {name}" for name, share in format_shares(base).items())
+        return f"quantised {dtype} ({shares})"
+    return f"quantised {dtype}" if getattr(base.config, "quantization_config", None) else dtype
+
+
 def _compare(folder: RunFolder, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
     def refuse(what: str, remedy: str = "") -> FileExistsError:
         return FileExistsError(f"{folder.path} holds a run {what}; {remedy}choose another --out")
@@ -54,13 +61,15 @@ def _compare(folder: RunFolder, stored: dict[str, Any], wanted: dict[str, Any]) 
     def flags(names: tuple[str, ...]) -> str:
         return " ".join(_flag(n, stored[n]) for n in names if stored[n] != wanted[n])
 
-    if not same_fingerprint(stored["base_fingerprint"], wanted["base_fingerprint"]):
-        raise refuse("for another model")
-    if stored["precision"] != wanted["precision"]:
+    # Precision comes first, as quantising changes the fingerprint too. No formats are recorded for
+    # a checkpoint that transformers loaded, as it did every packed one in earlier releases.
+    if stored["precision"] not in (wanted["precision"], wanted["precision"].partition(" (")[0]):
         raise refuse(
             f"with a {stored['precision']} base, and this one is {wanted['precision']}",
             "load it in the same way to resume, or ",
         )
+    if not same_fingerprint(stored["base_fingerprint"], wanted["base_fingerprint"]):
+        raise refuse("for another model")
     ours = wanted["base_signature"]
     rounding = _FP32_ROUNDING if wanted["precision"] == "float32" else _HALF_ROUNDING
     if math.dist(stored.get("base_signature", ours), ours) > rounding * math.hypot(*ours):

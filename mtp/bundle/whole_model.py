@@ -1,7 +1,7 @@
 """The model that `mtp bundle` and `mtp serve` put in a folder, and its head."""
 
-import argparse
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -15,14 +15,16 @@ from mtp.checkpoint.loading import check_base
 from mtp.checkpoint.location import ADAPTER_FILE
 from mtp.checkpoint.reading import stored_embeddings
 from mtp.checkpoint.settings import declared_layers, text_settings
-from mtp.cli.base_model import checkpoints, load_base
 from mtp.head.folder import CONFIG_FILE
+from mtp.model.loading import load_model
+from mtp.model.pretrained import stored_dtype
+from mtp.model.spec import ModelSpec
 
 
 class WholeModel:
-    def __init__(self, arguments: argparse.Namespace) -> None:
-        self._arguments = arguments
-        named, self.base = checkpoints(arguments)
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec = spec
+        named, self.base = spec.checkpoints()
         self.is_adapter = named.folder.has(ADAPTER_FILE)
         if self.is_adapter and "quantization_config" in self.base.config:
             raise ValueError(
@@ -42,14 +44,13 @@ class WholeModel:
         if has(HOOK_FILE) and not has(f"{BUNDLED_HEAD}/{CONFIG_FILE}"):
             warnings.warn(f"The model's own {HOOK_FILE} gives way to ours.", stacklevel=1)
 
-    def head(self) -> Layout | None:
+    def head(self, source: str | None) -> Layout | None:
         """Return None only if no head was named, and the model neither has nor promises one."""
-        arguments = self._arguments
-        if arguments.head is not None:
-            return find_head(arguments.head)
+        if source is not None:
+            return find_head(source)
         model_files.fetch_weights(self.base)  # A model whose head we ship is known by them.
         try:
-            return find_head(arguments.model, arguments.revision)
+            return find_head(self._spec.source, self._spec.revision)
         except NoHeadError:
             if declared_layers(self.base.config):
                 raise
@@ -59,12 +60,12 @@ class WholeModel:
         """Fill an empty folder. An adapter is merged, and the result stored in `merged_dtype`."""
         small_files = dict(self._small_files)
         if self.is_adapter:
-            placing = {"device": "cpu", "device_map": None, "load_in_4bit": False}
-            options = vars(self._arguments) | placing | {"dtype": "float32"}
-            base, _ = load_base(argparse.Namespace(**options))
-            config = self.base.config
-            stored = config.get("dtype") or config.get("torch_dtype") or "float32"
-            merge_adapter(base, getattr(torch, stored if merged_dtype == "auto" else merged_dtype))
+            spec = replace(self._spec, device="cpu", device_map=None, load_in_4bit=False)
+            base, _ = load_model(replace(spec, dtype=torch.float32))
+            is_auto = merged_dtype == "auto"
+            merge_adapter(
+                base, stored_dtype(self.base) if is_auto else getattr(torch, merged_dtype)
+            )
             base.save_pretrained(folder)
             del small_files[CONFIG_FILE]
         else:

@@ -1,4 +1,4 @@
-"""`--device-map`: a base that is spread over devices, or partly offloaded."""
+"""Where a model's weights go: to one device, or over several and the disk."""
 
 import atexit
 import json
@@ -7,16 +7,33 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from mtp.model.failures import require
+
+DeviceMap = str | dict[str, int | str]
+
 _POLICIES = ("auto", "balanced", "balanced_low_0", "sequential")
 _EXAMPLE = '{"model.layers.0": 0, "model.layers.1": "cpu", "lm_head": "disk", ...}'
 
 
-def device_map_options(text: str) -> dict[str, Any]:
-    """Return the arguments for `from_pretrained`. `text` is a policy, JSON, or a file of that."""
+def chosen_device(name: torch.device | str | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.empty(1, device=device)
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise ValueError(f"this torch can't use device {str(name)!r}; try --device cpu") from error
+    return device
+
+
+def device_map_options(given: DeviceMap) -> dict[str, Any]:
+    """Return the arguments for `from_pretrained`. A string is a policy, JSON, or a file of that."""
+    require("--device-map", "accelerate", "accelerate")
+    places = _read_map(given) if isinstance(given, str) and given not in _POLICIES else given
     # Weights that can't be read from the checkpoint as they are get a copy there.
     folder = tempfile.mkdtemp(prefix="mtp-offload-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return {"device_map": text if text in _POLICIES else _read_map(text), "offload_folder": folder}
+    return {"device_map": places, "offload_folder": folder}
 
 
 def _read_map(text: str) -> dict[str, int | str]:

@@ -1,0 +1,57 @@
+"""fp32's results from a checkpoint's 16-bit weights, which the fused target gives on a CPU."""
+
+import gc
+from dataclasses import replace
+
+import torch
+
+from mtp.checkpoint.files import Checkpoint
+from mtp.checkpoint.schemes import head_tensors
+from mtp.engine.engine import engine_for
+from mtp.errors import CheckpointError
+from mtp.model.loading import Loaded, load_model
+from mtp.model.placement import chosen_device
+from mtp.model.spec import ModelSpec
+from mtp.target.families import FAMILIES
+
+_HALF_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
+
+
+def load_narrow(spec: ModelSpec) -> Loaded | None:
+    """Load the model in 16 bits, if no precision was chosen and the fused target takes it.
+
+    That computes in fp32 whatever it reads. transformers doesn't, so it needs its own model.
+    """
+    is_chosen = spec.dtype or spec.quantize or spec.load_in_4bit or spec.device_map
+    if is_chosen or chosen_device(spec.device).type != "cpu":
+        return None
+    try:
+        checkpoint = Checkpoint(spec.source, spec.revision, **spec.hub)
+        dtype = _half_type(checkpoint) if _may_be_fused(checkpoint) else None
+    except (CheckpointError, OSError):  # If that stops the load too, the load explains it.
+        return None
+    if dtype is None:
+        return None
+    base, tokenizer = load_model(replace(spec, dtype=dtype))
+    if engine_for(base).obstacle(base) is None:
+        return base, tokenizer
+    del base
+    gc.collect()  # Make room for the fp32 model.
+    return None
+
+
+def _may_be_fused(checkpoint: Checkpoint) -> bool:
+    """Tell what can be told without loading. A model's own code may build on a known family."""
+    config = checkpoint.config
+    is_known = config.get("model_type") in FAMILIES or "auto_map" in config
+    return is_known and not checkpoint.adapter and "quantization_config" not in config
+
+
+def _half_type(checkpoint: Checkpoint) -> torch.dtype | None:
+    """Name the one 16-bit type of all of the base's tensors. The config's word may be stale."""
+    if "transformers_weights" in checkpoint.config:  # It loads other files than are listed.
+        return None
+    heads = head_tensors(checkpoint.listed)
+    listed = [(name, file) for name, file in checkpoint.listed.items() if name not in heads]
+    types = {checkpoint.describe(name, file).dtype for name, file in listed}
+    return _HALF_TYPES.get(types.pop()) if len(types) == 1 else None
