@@ -93,7 +93,7 @@ class _Parser:
         if not isinstance(alignment, int) or alignment < 1:
             raise damaged(self._path, f"its alignment is {alignment!r}")
         start = self._at + -self._at % alignment
-        located = [self._locate(*entry, start + offset) for *entry, offset in entries]
+        located = [self._locate(name, shape, kind, start + at) for name, shape, kind, at in entries]
         if (end := max((t.offset + t.nbytes for t in located), default=0)) > len(self._data):
             raise damaged(self._path, f"it has {len(self._data):,} of its {end:,} bytes")
         return metadata, located

@@ -35,23 +35,26 @@ def choose(models: list[str], kind: str | None, place: str) -> str:
     """`kind` is one such as Q4_K_M, or else a file's name or some whole words of it."""
     if not models:
         raise CheckpointError(f"{place} has no GGUF model; check its name, or leave out :{kind}")
-    matches = models
-    if kind is not None:
-        words = re.compile(rf"(?<![^-./]){re.escape(kind)}(?![^-./])", re.IGNORECASE)
-        matches = (
-            [name for name in models if name == kind]
-            or [name for name in models if _kind_of(name) == kind.upper()]
-            or [name for name in models if words.search(name)]
-        )
+    matches = models if kind is None else _matching(models, kind)
     if len(matches) == 1:
         return matches[0]
     listed = matches or models
-    kinds = [kind for name in listed if (kind := _kind_of(name))]
+    kinds = list(filter(None, map(_kind_of, listed)))
     choices = sorted(kinds) if len(set(kinds)) == len(listed) else listed
     problem = f"holds {len(matches)} GGUF models" if matches else f"has no {kind} file"
     raise CheckpointError(
         f"{place} {problem}; choose among {', '.join(choices)}, as in {place}:{choices[0]}"
     )
+
+
+def _matching(models: list[str], wanted: str) -> list[str]:
+    if wanted in models:
+        return [wanted]
+    if _KIND.fullmatch(kind := wanted.upper()):
+        exact = [name for name in models if _kind_of(name) == kind]
+        return exact or [name for name in models if _kind_of(name) == f"UD-{kind}"]
+    words = re.compile(rf"(?<![^-./]){re.escape(wanted)}(?![^-./])", re.IGNORECASE)
+    return list(filter(words.search, models))
 
 
 def _kind_of(name: str) -> str | None:

@@ -109,6 +109,9 @@ def _on_hub(name: str, repository: GgufRepository, kind: str | None) -> GgufSour
         return GgufSource(name, repository, parts_of(first))
     if kind is None and (has_checkpoint(names) or not models_among(names)):
         return None
-    return GgufSource(
-        name, repository, parts_of(choose(models_among(names), kind, repository.name))
-    )
+    parts = parts_of(choose(models_among(names), kind, repository.name))
+    if missing := [part for part in parts if part not in names]:
+        raise CheckpointError(
+            f"{repository.name}: {missing[0]} is missing; choose another kind or revision"
+        )
+    return GgufSource(name, repository, parts)
