@@ -2,6 +2,8 @@
 
 The plain version is run twice: in fp64 for the exact answer, and in the example's own dtype for
 the error that unfused torch makes. A result may have at most 1.25 times that error.
+
+The CPU kernels round a quantised product's input to int8, so their baseline does that too.
 """
 
 import itertools
@@ -13,7 +15,10 @@ import torch
 from torch import Tensor
 
 from kernel_checks.examples import STAGES, Example
-from mtp_kernels.backend import Backend
+from mtp_kernels.backend import Backend, resolve_backend
+from mtp_kernels.compact import stored
+from mtp_kernels.formats import CHUNK
+from mtp_kernels.quantized import QuantizedTensor
 
 ALLOWED_RATIO = 1.25
 # In fp32 both errors are a few roundings, and their ratio is luck.
@@ -21,7 +26,7 @@ _FP32_NOISE = 1e-6
 _LEFT_OUT = dict.fromkeys(
     (
         "bias", "key_weight", "value_weight", "up_weight", "key_bias", "value_bias", "up_bias",
-        "query_gain", "key_gain", "slots", "window", "verified", "mask",
+        "query_gain", "key_gain", "slots", "window", "verified", "mask", "int8_inputs",
     )
 )  # fmt: skip
 
@@ -34,6 +39,16 @@ def _norm(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
     return (normed.to(gain.dtype) * gain).to(x.dtype)
 
 
+def _in_int8(x: Tensor, weight: Tensor) -> Tensor:
+    """Return the values of `x` that the CPU kernels multiply by this weight."""
+    if not isinstance(weight, QuantizedTensor):
+        return x
+    size = weight.format.block if weight.format.group else CHUNK
+    blocks = x.double().unflatten(-1, (-1, size))
+    scale = blocks.abs().amax(-1, keepdim=True) / 127
+    return ((blocks / scale.where(scale > 0, 1)).round() * scale).flatten(-2).to(x.dtype)
+
+
 def _linear(x: Tensor, a: SimpleNamespace) -> Tensor:
     """Multiply by the weight, or by the stack of all the separate ones."""
     weights, biases = [], []
@@ -42,6 +57,8 @@ def _linear(x: Tensor, a: SimpleNamespace) -> Tensor:
         if weight is not None:
             weights.append(weight)
             biases.append(x.new_zeros(len(weight)) if bias is None else bias)
+    if a.int8_inputs:
+        return torch.cat([_in_int8(x, w) @ w.T for w in weights], -1) + torch.cat(biases)
     weight = weights[0] if len(weights) == 1 else torch.cat(weights)
     if a.weight_scale is not None:
         weight = (weight.double() * a.weight_scale[:, None]).to(x.dtype)
@@ -184,8 +201,21 @@ def _assert_best(
     assert (error.abs() <= margin).all(), "a probability is wrong"
 
 
-def assert_accurate(example: Example, result: Any, ratio: float = ALLOWED_RATIO) -> None:
-    """Raise an AssertionError unless `result`, and any cache write, is right for the example."""
+def _is_cpu(backend: Backend | None, *tensors: Tensor) -> bool:
+    return backend == "cpu" or (backend == "auto" and resolve_backend(backend, *tensors) == "cpu")
+
+
+def _worse(first: Tensor, second: Tensor, exact: Tensor) -> Tensor:
+    return max(first, second.to(first.dtype), key=lambda x: (x.double() - exact).norm().item())
+
+
+def assert_accurate(
+    example: Example, result: Any, ratio: float = ALLOWED_RATIO, backend: Backend | None = None
+) -> None:
+    """Raise an AssertionError unless `result`, and any cache write, is right for the example.
+
+    Name the `backend` that gave the result if it may have been the CPU kernels.
+    """
     arguments = _LEFT_OUT | example.with_parameters_in(example.activations().dtype).arguments
     plain, given = _PLAIN[STAGES[example.stage][0]], SimpleNamespace(**arguments)
     wide = {
@@ -194,6 +224,14 @@ def assert_accurate(example: Example, result: Any, ratio: float = ALLOWED_RATIO)
         if isinstance(value, Tensor) and value.is_floating_point()
     }
     unfused, exact = plain(given), plain(SimpleNamespace(**arguments | wide))
+    quantized = [t for t in example.streamed() if isinstance(t, QuantizedTensor)]
+    if quantized and _is_cpu(backend, example.activations(), *quantized):
+        # An input may reach int8 by way of 16 bits or not, and the two errors are unrelated.
+        narrow, direct = (
+            plain(SimpleNamespace(**arguments | changes | {"int8_inputs": True}))
+            for changes in ({}, wide)
+        )
+        unfused = list(map(_worse, narrow, direct, exact))
     results = list(result) if example.stage == "logits" else [result]
     if example.stage in ("argmax", "topk"):
         tokens, probabilities = (
@@ -212,9 +250,9 @@ def assert_accurate(example: Example, result: Any, ratio: float = ALLOWED_RATIO)
 
 def check(example: Example, backend: Backend) -> None:
     """Run the example. Check the result, and that nothing changed but the slots to be written."""
-    tensors = {name: t for name, t in example.arguments.items() if isinstance(t, Tensor)}
+    tensors = {name: stored(t) for name, t in example.arguments.items() if isinstance(t, Tensor)}
     expected = {name: t.clone() for name, t in tensors.items()}
-    assert_accurate(example, example.run(backend))
+    assert_accurate(example, example.run(backend), backend=backend)
     if example.stage == "qkv":
         for name in ("key_cache", "value_cache"):
             for sequence, slots in enumerate(tensors.get("slots", tensors["positions"]).tolist()):

@@ -9,13 +9,15 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from subprocess import PIPE
 
 import torch
 
 from kernel_checks.compile_without_gpu import SHARED_LIMITS, TARGETS, Report, compile_without_gpu
 from kernel_checks.examples import BASE_SHAPES, GATED_SHAPES, SHAPES, STAGES, Shape, make_example
+from kernel_checks.random_weights import EVERY_FORMAT
+from mtp_kernels.formats import Format
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Case:
     options: bool = False
     tree: bool = False
     tiles: object = None
+    format: Format | tuple[Format | None, ...] | None = None
 
 
 def compile_case(case: Case) -> list[Report]:
@@ -42,6 +45,7 @@ def compile_case(case: Case) -> list[Report]:
         dtype=case.dtype,
         device="meta",
         int8=case.int8,
+        format=case.format,
         options=case.options,
         tree=case.tree,
     )
@@ -103,6 +107,7 @@ def main() -> int:
     dtypes = ("bfloat16", "float16", "float32")
     parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=["bfloat16"])
     parser.add_argument("--int8", action="store_true", help="use int8 weights")
+    parser.add_argument("--format", choices=EVERY_FORMAT, help="use quantised weights")
     parser.add_argument("--options", action="store_true", help="add biases, a logit cap and so on")
     parser.add_argument("--tree", action="store_true", help="make the rows a draft tree")
     args = parser.parse_args()
@@ -114,7 +119,8 @@ def main() -> int:
     for key in itertools.product(args.targets, args.shapes, args.dtypes, args.rows, args.stages):
         target, shape, dtype, rows, stage = key
         settings = (getattr(torch, dtype), args.int8, args.options, args.tree)
-        for report in compile_case(Case(target, stage, shapes[shape], rows, *settings)):
+        case = Case(target, stage, shapes[shape], rows, *settings)
+        for report in compile_case(replace(case, format=EVERY_FORMAT.get(args.format))):
             found = faults(target, report)
             failed = failed or bool(found)
             usage = (report.registers, report.spill_bytes, report.shared_bytes)

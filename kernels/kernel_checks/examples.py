@@ -1,5 +1,7 @@
 """Example calls of every operation, on seeded random tensors of a model's shape."""
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -8,8 +10,11 @@ import torch
 from torch import Tensor
 
 import mtp_kernels
+from kernel_checks.random_weights import random_matrix
 from kernel_checks.trees import random_trees
 from mtp_kernels.backend import Backend
+from mtp_kernels.formats import Format
+from mtp_kernels.quantized import QuantizedTensor
 
 
 @dataclass(frozen=True)
@@ -123,6 +128,7 @@ class Example:
             if name.endswith(("weight", "gain", "bias"))
             and value is not None
             and value.is_floating_point()
+            and not isinstance(value, QuantizedTensor)
             and not (name.endswith("gain") and value.itemsize > self.activations().itemsize)
         }
         return self.with_arguments(**converted)
@@ -156,6 +162,7 @@ def make_example(
     dtype: torch.dtype = torch.bfloat16,
     device: str = "cpu",
     int8: bool = False,
+    format: Format | Sequence[Format | None] | None = None,
     options: bool = False,
     tree: bool = False,
     capacity: int = 1024,
@@ -165,11 +172,16 @@ def make_example(
 
     `options` adds the biases, the positions that zero an embedding, half-split RoPE, a draft
     vocabulary and a logit cap. `tree` makes the tokens a random draft tree, with slots and a mask.
+    `format` quantises the weights, which are then separate. Of several formats, the stage's
+    matrices take one each in turn, and `None` leaves one in floats.
     On the "meta" device nothing is allocated.
     """
     generator = None if device == "meta" else torch.Generator(device).manual_seed(seed)
     capacity = max(capacity, tokens)
     hidden, width = shape.hidden, shape.heads * shape.head_dim
+    if int8 and format is not None:
+        raise ValueError("give int8 or a format, not both")
+    formats = enumerate(itertools.cycle(format if isinstance(format, Sequence) else [format]))
 
     def normal(*size: int) -> Tensor:
         return torch.randn(size, generator=generator, dtype=dtype, device=device)
@@ -184,6 +196,10 @@ def make_example(
         return normal(outputs) if options else None
 
     def weight(outputs: int, inputs: int) -> dict[str, Tensor | None]:
+        number, own = next(formats)
+        if own is not None:
+            matrix = random_matrix(own, outputs, inputs, dtype, device, 3 * seed + number)
+            return {"weight": matrix, "weight_scale": None}
         values = normal(outputs, inputs).mul_(inputs**-0.5)
         if not int8:
             return {"weight": values, "weight_scale": None}
@@ -196,6 +212,12 @@ def make_example(
         return {"x": x, "gain": gain(), "eps": 1e-5, **weight(outputs, hidden)}
 
     def stack(rows: tuple[int, ...], biased: bool) -> dict[str, Any]:
+        if format is not None:  # A quantised matrix has no views of its rows.
+            arguments = normed(rows[0]) | {"bias": normal(rows[0]) if biased else None}
+            for prefix, outputs in zip(PARTS[stage], rows[1:], strict=True):
+                arguments[f"{prefix}weight"] = weight(outputs, hidden)["weight"]
+                arguments[f"{prefix}bias"] = normal(outputs) if biased else None
+            return arguments
         arguments = normed(sum(rows)) | {"bias": normal(sum(rows)) if biased else None}
         for kind in ("weight", "bias"):
             if shape.separate and arguments[kind] is not None:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mtp_kernels.formats import FORMATS, Format
+from mtp_kernels.formats import FORMATS, PANEL, Format
 from mtp_kernels.packing import Codes
 from mtp_kernels.quantized import QuantizedTensor
 
@@ -50,3 +50,19 @@ def packed(codes: Codes, format: Format, dtype: torch.dtype = torch.float32) -> 
         return Codes(*(None if part is None else part[rows] for part in codes))
 
     return QuantizedTensor.from_codes(read, format, codes.values.shape, dtype)
+
+
+def random_matrix(
+    format: Format, outputs: int, inputs: int, dtype: torch.dtype, device: str, seed: int = 0
+) -> QuantizedTensor:
+    """Build one of any size, a few rows at a time. On the "meta" device nothing is allocated."""
+    if device == "meta" and inputs % format.block == 0:  # `from_codes` refuses any other
+        size = -(-outputs // PANEL), inputs // format.block, format.block_bytes
+        panels = torch.empty(size, dtype=torch.uint8, device=device)
+        return QuantizedTensor(panels, format, outputs, dtype)
+
+    def read(rows: slice) -> Codes:
+        codes = random_codes(format, rows.stop - rows.start, inputs, (seed << 20) + rows.start)
+        return Codes(*(None if part is None else part.to(device) for part in codes))
+
+    return QuantizedTensor.from_codes(read, format, (outputs, inputs), dtype, device)

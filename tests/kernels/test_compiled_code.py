@@ -1,6 +1,7 @@
 """The real launches, compiled for GPUs that need not be here."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ pytest.importorskip("triton")
 from kernel_checks.compile_report import Case, compiler, faults
 from kernel_checks.compile_without_gpu import TARGETS
 from kernel_checks.examples import BASE_SHAPES, GATED_SHAPES, SHAPES, STAGES, Shape
+from mtp_kernels.formats import FORMATS
 from mtp_kernels.triton_ops.tiles import Tiles
 
 ERNIE = SHAPES["ernie-21b"]
@@ -20,6 +22,7 @@ STREAMING = {
     "concat_linear_kernel",
     "qkv_rope_kernel",
     "qkv_product_kernel",
+    "mixed_product_kernel",
     "gate_kernel",
     "norm_linear_kernel",
     "attention_kernel",
@@ -40,7 +43,9 @@ def check(compile_cases, cases):
         assert reports, case
         for report in reports:
             assert not faults(case.target, report), (case, report)
-            only_finishes = report.kernel == "qkv_rope_kernel" and case.shape.head_norms
+            only_finishes = (report.kernel == "qkv_rope_kernel" and case.shape.head_norms) or (
+                report.kernel in ("qkv_rope_kernel", "swiglu_kernel") and case.format is not None
+            )
             if report.kernel in STREAMING and case.rows <= 32 and not only_finishes:
                 assert report.stream_load_bits == 128, (case, report)
                 if case.rows > 1 and case.dtype != torch.float32:
@@ -70,6 +75,24 @@ def test_verify_passes_and_prompts_of_real_bases(target, compile_cases):
     prompts = [("qkv", qwen3, 2048), ("attention", mistral, 2048)]
     cases = [Case(target, *sizes, tree=True) for sizes in passes]
     check(compile_cases, cases + [Case(target, *sizes) for sizes in prompts])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+def test_quantised_weights_on_every_target(target, compile_cases):
+    """Each target takes the formats in another order, so together they cover more."""
+    common = [FORMATS[name] for name in ("Q4_K", "Q6_K", "Q8_0", "Q4_0", "Q5_K")]
+    first = list(TARGETS).index(target)
+    a, b, c, d, e = common[first:] + common[:first]
+    qwen3 = BASE_SHAPES["qwen3-8b"]
+    cases = [
+        Case(target, "down", qwen3, 1, format=a),
+        Case(target, "output", qwen3, 32, torch.float16, format=b),
+        Case(target, "swiglu", qwen3, 8, format=(c, None)),
+        Case(target, "logits", replace(qwen3, vocabulary=50257), 1, format=d),
+        Case(target, "logits", qwen3, 2048, format=e),
+    ]
+    check(compile_cases, cases)
 
 
 def test_the_size_of_a_tree_causes_no_compilation(compile_cases):

@@ -2,4 +2,5 @@
 
 Each operation's module has its kernels, `launch`, which trusts its arguments and accepts tiles,
 and `operation`, the torch custom operation that calls `launch` with the table's tiles.
+`accept_quantized` extends that operation to quantised weights.
 """

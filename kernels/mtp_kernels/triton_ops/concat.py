@@ -5,6 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mtp_kernels.quantized import QuantizedTensor
+from mtp_kernels.triton_ops import linear
+from mtp_kernels.triton_ops.dispatch import accept_quantized
 from mtp_kernels.triton_ops.layout import as_rows, unit_stride
 from mtp_kernels.triton_ops.norm import norm_block, normalize_row
 from mtp_kernels.triton_ops.projection import (
@@ -48,11 +51,11 @@ def concat_linear_kernel(
         positions = tl.load(positions_ptr + rows * positions_stride, row_mask, 0)
     from_embeds = project(
         embeds_ptr + rows * embeds_stride, embed_gain_ptr, weight_ptr, scale_ptr,
-        weight_stride, eps, row_mask, cols, col_mask, SIZE, BLOCK_K, SPLITS, STAGES,
+        weight_stride, eps, row_mask, cols, col_mask, SIZE, None, BLOCK_K, SPLITS, STAGES,
     )  # fmt: skip
     from_hidden = project(
         hidden_ptr + rows * hidden_stride, hidden_gain_ptr, weight_ptr + SIZE, scale_ptr,
-        weight_stride, eps, row_mask, cols, col_mask, SIZE, BLOCK_K, SPLITS, STAGES,
+        weight_stride, eps, row_mask, cols, col_mask, SIZE, None, BLOCK_K, SPLITS, STAGES,
     )  # fmt: skip
     if positions_ptr is not None:
         from_embeds = tl.where(positions[:, None] == 0, 0.0, from_embeds)
@@ -105,7 +108,9 @@ def launch(
     rows, size = embeds.shape
     if rows == 0:
         return embeds.new_empty(shape)
-    tiles = tiles or choose_tiles(rows, weight[:, :size], embeds.dtype)
+    # A block may straddle the two halves, so a quantised weight needs them joined.
+    is_quantized = isinstance(weight, QuantizedTensor)
+    tiles = tiles or choose_tiles(rows, weight if is_quantized else weight[:, :size], embeds.dtype)
     arguments = {
         "embeds_ptr": embeds,
         "hidden_ptr": hidden,
@@ -118,12 +123,14 @@ def launch(
         "eps": eps,
         "SIZE": size,
     }
-    if tiles.library:
+    if tiles.library or is_quantized:
         joined = embeds.new_empty(rows, 2 * size)
         norm_concat_kernel[(rows, 2)](
             **arguments, out_ptr=joined, BLOCK=norm_block(size), **COMPILER_OPTIONS
         )
-        return library_linear(joined, weight, weight_scale).view(shape)
+        if tiles.library:
+            return library_linear(joined, weight, weight_scale).view(shape)
+        return linear.launch(joined, None, weight, None, None, eps, tiles)[1].view(shape)
     out = embeds.new_empty(shape)
     concat_linear_kernel[tile_grid(rows, size, tiles)](
         **arguments,
@@ -155,3 +162,6 @@ def operation(
 @operation.register_fake
 def _fake(embeds: Tensor, *_: object) -> Tensor:
     return embeds.new_empty(embeds.shape)
+
+
+accept_quantized(operation, launch)

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mtp_kernels.triton_ops.dispatch import accept_quantized
 from mtp_kernels.triton_ops.layout import as_rows, unit_stride
 from mtp_kernels.triton_ops.projection import (
     project,
@@ -32,6 +33,7 @@ def gate_kernel(
     gated_stride,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    PACKING: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -44,7 +46,7 @@ def gate_kernel(
     gated = tl.load(gated_ptr + rows[:, None] * gated_stride + cols[None, :], mask, 0.0)
     gates = project(
         x_ptr + rows * x_stride, gain_ptr, weight_ptr, scale_ptr, weight_stride, eps,
-        row_mask, cols, col_mask, INPUTS, BLOCK_K, SPLITS, STAGES,
+        row_mask, cols, col_mask, INPUTS, PACKING, BLOCK_K, SPLITS, STAGES,
     )  # fmt: skip
     if bias_ptr is not None:
         gates += tl.load(bias_ptr + cols, col_mask, 0.0).to(tl.float32)[None, :]
@@ -95,3 +97,6 @@ def operation(
 @operation.register_fake
 def _fake(x: Tensor, gain: Tensor, weight: Tensor, *_: object) -> Tensor:
     return x.new_empty(*x.shape[:-1], weight.shape[0])
+
+
+accept_quantized(operation, launch)

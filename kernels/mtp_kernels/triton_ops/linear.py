@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mtp_kernels.triton_ops.dispatch import accept_quantized
 from mtp_kernels.triton_ops.layout import as_rows, unit_stride
 from mtp_kernels.triton_ops.norm import norm_block, normalize_row, rms_norm
 from mtp_kernels.triton_ops.projection import (
@@ -34,6 +35,7 @@ def norm_linear_kernel(
     BLOCK_NORM: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    PACKING: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -46,7 +48,7 @@ def norm_linear_kernel(
         row_mask, col_mask = rows < n_rows, cols < OUTPUTS
         out = project(
             x_ptr + rows * x_stride, gain_ptr, weight_ptr, scale_ptr, weight_stride, eps,
-            row_mask, cols, col_mask, INPUTS, BLOCK_K, SPLITS, STAGES,
+            row_mask, cols, col_mask, INPUTS, PACKING, BLOCK_K, SPLITS, STAGES,
         )  # fmt: skip
         if bias_ptr is not None:
             out += tl.load(bias_ptr + cols, col_mask, 0.0).to(tl.float32)[None, :]
@@ -107,3 +109,4 @@ def operation(
 
 
 operation.register_fake(_empty_results)
+accept_quantized(operation, launch)

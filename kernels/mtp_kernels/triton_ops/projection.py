@@ -11,9 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mtp_kernels.quantized import QuantizedTensor
 from mtp_kernels.torch_linear import linear
+from mtp_kernels.triton_ops import embedding
 from mtp_kernels.triton_ops.layout import as_rows, unit_stride
 from mtp_kernels.triton_ops.norm import rms_norm
+from mtp_kernels.triton_ops.panels import Packing, packing_of, unpack_tile
 from mtp_kernels.triton_ops.runtime import COMPILER_OPTIONS, register_option
 from mtp_kernels.triton_ops.tiles import Tiles
 
@@ -47,9 +50,11 @@ def _to_fp32(weight):
 def _vector_loop(
     x_rows,
     gain_ptr,
+    panels_ptr,
     weight_rows,
     col_mask,
     INPUTS: tl.constexpr,
+    PACKING: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
 ):
@@ -57,9 +62,13 @@ def _vector_loop(
     sums = tl.zeros((weight_rows.shape[0], BLOCK_K), tl.float32)
     squares = tl.zeros((1, BLOCK_K), tl.float32)
     for start in tl.range(0, INPUTS, BLOCK_K, num_stages=STAGES):
-        k = start + tl.arange(0, BLOCK_K)[None, :]
-        weight = tl.load(weight_rows[:, None] + k, col_mask[:, None] & (k < INPUTS), 0.0)
-        x = tl.load(x_rows[:, None] + k, k < INPUTS, 0.0).to(tl.float32)
+        k, x_row = start + tl.arange(0, BLOCK_K), x_rows
+        if PACKING is None:
+            k, x_row = k[None, :], x_rows[:, None]
+            weight = tl.load(weight_rows[:, None] + k, col_mask[:, None] & (k < INPUTS), 0.0)
+        else:  # With `x` as a vector, the compiler moves it among threads, and not the weights.
+            weight = unpack_tile(panels_ptr, weight_rows, start, BLOCK_K, PACKING)
+        x = tl.load(x_row + k, k < INPUTS, 0.0).to(tl.float32)
         if gain_ptr is not None:
             squares += x * x
             x *= tl.load(gain_ptr + k, k < INPUTS, 0.0).to(tl.float32)
@@ -71,10 +80,12 @@ def _vector_loop(
 def _matrix_loop(
     x_rows,
     gain_ptr,
+    panels_ptr,
     weight_rows,
     row_mask,
     col_mask,
     INPUTS: tl.constexpr,
+    PACKING: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SPLITS: tl.constexpr,
 ):
@@ -92,7 +103,11 @@ def _matrix_loop(
     for start in range(0, INPUTS, BLOCK_K):
         k = start + slices
         inside = k < INPUTS
-        weight = tl.load(weight_rows[None, :, None] + k, col_mask[None, :, None] & inside, 0.0)
+        if PACKING is None:
+            weight = tl.load(weight_rows[None, :, None] + k, col_mask[None, :, None] & inside, 0.0)
+        else:
+            weight = unpack_tile(panels_ptr, weight_rows, start, BLOCK_K, PACKING)
+            weight = tl.trans(tl.reshape(weight, (weight_rows.shape[0], SPLITS, SLICE)), 1, 0, 2)
         x = tl.load(x_rows[None, :, None] + k, row_mask[None, :, None] & inside, 0.0)
         if gain_ptr is not None:
             wide = x.to(tl.float32)
@@ -113,24 +128,30 @@ def _matrix_loop(
 def multiply(
     x_rows,
     gain_ptr,
+    panels_ptr,
     weight_rows,
     eps,
     row_mask,
     col_mask,
     INPUTS: tl.constexpr,
+    PACKING: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SPLITS: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    """Return the fp32 product [M, N] of the rows at `x_rows` [M] and at `weight_rows` [N]."""
+    """Return the fp32 product [M, N] of the rows at `x_rows` [M] and at `weight_rows` [N].
+
+    With a `PACKING`, `weight_rows` are the numbers of rows in `panels_ptr`, and not addresses.
+    """
     if x_rows.shape[0] == 1:
         out, squares = _vector_loop(
-            x_rows, gain_ptr, weight_rows, col_mask, INPUTS, BLOCK_K, STAGES
+            x_rows, gain_ptr, panels_ptr, weight_rows, col_mask, INPUTS, PACKING, BLOCK_K, STAGES
         )
     else:
         out, squares = _matrix_loop(
-            x_rows, gain_ptr, weight_rows, row_mask, col_mask, INPUTS, BLOCK_K, SPLITS
-        )
+            x_rows, gain_ptr, panels_ptr, weight_rows, row_mask, col_mask,
+            INPUTS, PACKING, BLOCK_K, SPLITS,
+        )  # fmt: skip
     if gain_ptr is not None:
         out *= tl.rsqrt(squares / INPUTS + eps)[:, None]
     return out
@@ -155,6 +176,7 @@ def project(
     cols,
     col_mask,
     INPUTS: tl.constexpr,
+    PACKING: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SPLITS: tl.constexpr,
     STAGES: tl.constexpr,
@@ -168,10 +190,11 @@ def project(
     else:
         if scale_ptr is not None:
             scale = tl.load(scale_ptr + cols, col_mask, 0.0)
-        weight_rows = weight_ptr + cols.to(tl.int64) * weight_stride
+        weight_rows = weight_ptr + cols.to(tl.int64) * weight_stride if PACKING is None else cols
         out = multiply(
-            x_rows, gain_ptr, weight_rows, eps, row_mask, col_mask, INPUTS, BLOCK_K, SPLITS, STAGES
-        )
+            x_rows, gain_ptr, weight_ptr, weight_rows, eps, row_mask, col_mask,
+            INPUTS, PACKING, BLOCK_K, SPLITS, STAGES,
+        )  # fmt: skip
         if scale_ptr is not None:
             out *= scale[None, :]
     return out
@@ -197,6 +220,14 @@ def tile_arguments(tiles: Tiles) -> dict[str, int]:
     }
 
 
+def weight_operands(weight: Tensor) -> tuple[Tensor, int, Packing | None]:
+    """Return what `project` takes for a weight: its memory, its rows' stride and any packing."""
+    if isinstance(weight, QuantizedTensor):
+        return weight.contents, 0, packing_of(weight)
+    weight = unit_stride(weight)
+    return weight, weight.stride(0), None
+
+
 def projection_arguments(
     x: Tensor, gain: Tensor | None, weight: Tensor, scale: Tensor | None, eps: float, tiles: Tiles
 ) -> dict[str, Any]:
@@ -204,8 +235,9 @@ def projection_arguments(
 
     With library tiles, this computes the product and the kernel is given that instead.
     """
-    x, gain, weight = as_rows(x), unit_stride(gain), unit_stride(weight)
-    operands = {"gain_ptr": gain, "weight_ptr": weight, "scale_ptr": unit_stride(scale)}
+    x, gain, scale = as_rows(x), unit_stride(gain), unit_stride(scale)
+    memory, stride, packing = weight_operands(weight)
+    operands = {"gain_ptr": gain, "weight_ptr": memory, "scale_ptr": scale, "PACKING": packing}
     if tiles.library:
         x = library_linear(x if gain is None else rms_norm(x, gain, eps), weight, scale)
         operands = dict.fromkeys(operands)
@@ -213,7 +245,7 @@ def projection_arguments(
         "x_ptr": x,
         **operands,
         "x_stride": x.stride(0),
-        "weight_stride": weight.stride(0),
+        "weight_stride": stride,
         "n_rows": x.shape[0],
         "eps": eps,
         "OUTPUTS": weight.shape[0],
@@ -232,6 +264,8 @@ def library_linear(
 
 def library_weight(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Return the weight in `dtype`. With `out`, a GPU scales and casts with no fp32 copy."""
+    if isinstance(weight, QuantizedTensor):
+        return embedding.launch(weight)
     if scale is None:
         return weight.to(dtype)
     return torch.mul(weight, scale[:, None], out=torch.empty_like(weight, dtype=dtype))

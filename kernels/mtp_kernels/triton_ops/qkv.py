@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mtp_kernels.triton_ops.dispatch import accept_quantized
 from mtp_kernels.triton_ops.layout import (
     cache_arguments,
     token_arguments,
@@ -21,12 +22,13 @@ from mtp_kernels.triton_ops.projection import split_pairs, tile_grid, tile_indic
 from mtp_kernels.triton_ops.runtime import launching_on
 from mtp_kernels.triton_ops.stack import (
     Stack,
+    choose_stack_tiles,
     load_stack,
     product_arguments,
     project_stack,
     stack_arguments,
 )
-from mtp_kernels.triton_ops.tiles import Tiles, choose_head_tiles, choose_tiles
+from mtp_kernels.triton_ops.tiles import Tiles, choose_head_tiles
 
 # These change from call to call, and their alignment must not cause a new compilation.
 _CHANGING = [*token_parameters("positions"), *token_parameters("slots"), "tokens", "table_rows"]
@@ -241,9 +243,8 @@ def launch(
         "key": (key_weight, key_scale),
         "value": (value_weight, value_scale),
     }
-    all_heads = heads + 2 * key_cache.shape[1]
-    tiles = tiles or choose_tiles(rows, query_weight, x.dtype, all_heads * head_dim)
-    arguments, head_lanes = stack_arguments(x, gain, stack, eps, tiles), head_dim
+    all_heads, head_lanes = heads + 2 * key_cache.shape[1], head_dim
+    arguments, tiles = stack_arguments(x, gain, stack, eps, tiles or choose_stack_tiles(x, stack))
     if query_gain is not None:
         product = arguments["x_ptr"] if tiles.library else _store_product(arguments, stack, tiles)
         tiles = choose_head_tiles(head_dim)
@@ -322,3 +323,6 @@ def operation(
 def _fake(x: Tensor, gain: Tensor, query_weight: Tensor, *others: Any) -> Tensor:
     *_, key_cache, _value_cache, _eps, _interleaved = others
     return _empty_queries(x, query_weight, key_cache)
+
+
+accept_quantized(operation, launch)

@@ -1,9 +1,14 @@
 """`project` for two or three matrices, read where they lie as if they were stacked.
 
 `SECOND` and `THIRD` are the columns of the product at which those matrices begin.
+
+Quantised matrices may differ in format, and their rows are read a panel at a time, not in the pairs
+that RoPE and SwiGLU need. So one launch stores their product, and the caller's finishes it.
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -11,10 +16,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mtp_kernels.quantized import QuantizedTensor
 from mtp_kernels.triton_ops.layout import as_rows, unit_stride
 from mtp_kernels.triton_ops.norm import rms_norm
-from mtp_kernels.triton_ops.projection import library_weight, load_product, multiply, tile_arguments
-from mtp_kernels.triton_ops.tiles import Tiles
+from mtp_kernels.triton_ops.panels import Packing
+from mtp_kernels.triton_ops.projection import (
+    library_weight,
+    load_product,
+    multiply,
+    project,
+    tile_arguments,
+    tile_grid,
+    tile_indices,
+    weight_operands,
+)
+from mtp_kernels.triton_ops.tiles import LIBRARY, Tiles, choose_tiles
 
 # A kernel's name for each matrix -> the matrix and its int8 scale, in the product's order
 Stack = Mapping[str, tuple[Tensor, Tensor | None]]
@@ -91,23 +107,95 @@ def project_stack(
         if ALIGNED:  # The compiler forgets that on the way, and would load single elements.
             weight_rows = tl.multiple_of(weight_rows, 16)
         out = multiply(
-            x_rows, gain_ptr, weight_rows, eps, row_mask, col_mask, INPUTS, BLOCK_K, SPLITS, STAGES
-        )
+            x_rows, gain_ptr, None, weight_rows, eps, row_mask, col_mask,
+            INPUTS, None, BLOCK_K, SPLITS, STAGES,
+        )  # fmt: skip
         if first_scale_ptr is not None:
             out *= scale[None, :]
     return out
 
 
+@triton.jit
+def mixed_product_kernel(
+    x_ptr,
+    gain_ptr,
+    weight_ptrs,
+    out_ptr,
+    x_stride,
+    weight_strides,
+    n_rows,
+    eps,
+    MATRICES: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SPLITS: tl.constexpr,
+    STAGES: tl.constexpr,
+):
+    """Store the product of matrices in any formats. Each has whole tiles of its own."""
+    rows, lanes = tile_indices(n_rows, BLOCK_M, BLOCK_N)
+    row_mask, tile = rows < n_rows, tl.program_id(0) // tl.cdiv(n_rows, BLOCK_M)
+    for i in tl.static_range(len(weight_ptrs)):
+        if (tile >= MATRICES.tiles[i]) & (tile < MATRICES.tiles[i + 1]):
+            cols = lanes - MATRICES.tiles[i] * BLOCK_N
+            col_mask = cols < MATRICES.columns[i + 1] - MATRICES.columns[i]
+            product = project(
+                x_ptr + rows * x_stride, gain_ptr, weight_ptrs[i], None, weight_strides[i], eps,
+                row_mask, cols, col_mask, INPUTS, MATRICES.packings[i], BLOCK_K, SPLITS, STAGES,
+            )  # fmt: skip
+            offsets = rows[:, None] * OUTPUTS + MATRICES.columns[i] + cols[None, :]
+            tl.store(out_ptr + offsets, product, row_mask[:, None] & col_mask[None, :])
+
+
+@dataclass(frozen=True)
+class _Matrices:
+    packings: tuple[Packing | None, ...]
+    columns: tuple[int, ...]  # where each begins in the product, and where the last ends
+    tiles: tuple[int, ...]  # likewise
+
+
+def _mixed_product(x: Tensor, gain: Tensor, stack: Stack, eps: float, tiles: Tiles) -> Tensor:
+    """Return the fp32 product [rows, outputs]."""
+    weights = [weight for weight, _ in stack.values()]
+    memories, strides, packings = zip(*map(weight_operands, weights), strict=True)
+    columns = (0, *accumulate(map(len, weights)))
+    firsts = (0, *accumulate(triton.cdiv(len(weight), tiles.outputs) for weight in weights))
+    product = x.new_empty(len(x), columns[-1], dtype=torch.float32)
+    mixed_product_kernel[tile_grid(len(x), firsts[-1] * tiles.outputs, tiles)](
+        x, gain, memories, product, x.stride(0), strides, len(x), eps,
+        _Matrices(packings, columns, firsts), columns[-1], x.shape[1], **tile_arguments(tiles),
+    )  # fmt: skip
+    return product
+
+
+def _quantized(stack: Stack) -> list[Tensor]:
+    return [weight for weight, _ in stack.values() if isinstance(weight, QuantizedTensor)]
+
+
+def choose_stack_tiles(x: Tensor, stack: Stack) -> Tiles:
+    """Choose the tiles of the product. A float matrix can take a quantised one's."""
+    weights = [weight for weight, _ in stack.values()]
+    leader = (_quantized(stack) or weights)[0]
+    return choose_tiles(x.shape[:-1].numel(), leader, x.dtype, sum(map(len, weights)))
+
+
 def stack_arguments(
     x: Tensor, gain: Tensor, stack: Stack, eps: float, tiles: Tiles
-) -> dict[str, Any]:
-    """Return the keyword arguments of a kernel that calls `project_stack` on `x` [..., inputs].
+) -> tuple[dict[str, Any], Tiles]:
+    """Return the keyword arguments and tiles of a kernel that calls `project_stack` on `x`.
 
-    With library tiles, this computes the product and the kernel is given that instead.
+    With library tiles or a quantised matrix, this computes the product and the kernel is given that
+    instead, with library tiles.
     """
     x, gain = as_rows(x), unit_stride(gain)
     if tiles.library:
-        return product_arguments(_library_product(rms_norm(x, gain, eps), stack), stack, eps, tiles)
+        product = _library_product(rms_norm(x, gain, eps), stack)
+        return product_arguments(product, stack, eps, tiles), tiles
+    if _quantized(stack):
+        product = _mixed_product(x, gain, stack, eps, tiles)
+        return product_arguments(product, stack, eps, LIBRARY), LIBRARY
     arguments = _input_arguments(x, gain, eps, tiles)
     for name, (weight, scale) in stack.items():
         weight = unit_stride(weight)
@@ -116,7 +204,7 @@ def stack_arguments(
         arguments[f"{name}_stride"] = weight.stride(0)
         if weight.data_ptr() % 16 or weight.stride(0) * weight.itemsize % 16:
             arguments["ALIGNED"] = False
-    return arguments
+    return arguments, tiles
 
 
 def product_arguments(product: Tensor, stack: Stack, eps: float, tiles: Tiles) -> dict[str, Any]:

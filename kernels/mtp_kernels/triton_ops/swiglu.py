@@ -5,11 +5,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mtp_kernels.triton_ops.dispatch import accept_quantized
 from mtp_kernels.triton_ops.layout import unit_stride
 from mtp_kernels.triton_ops.projection import split_pairs, tile_grid, tile_indices
 from mtp_kernels.triton_ops.runtime import launching_on
-from mtp_kernels.triton_ops.stack import load_stack, project_stack, stack_arguments
-from mtp_kernels.triton_ops.tiles import Tiles, choose_tiles
+from mtp_kernels.triton_ops.stack import (
+    choose_stack_tiles,
+    load_stack,
+    project_stack,
+    stack_arguments,
+)
+from mtp_kernels.triton_ops.tiles import Tiles
 
 
 @triton.jit
@@ -69,10 +75,10 @@ def launch(
     rows, width = x.shape[:-1].numel(), len(gate_weight)
     if rows == 0:
         return out
-    tiles = tiles or choose_tiles(rows, gate_weight, x.dtype, 2 * width)
     stack = {"gate": (gate_weight, gate_scale), "up": (up_weight, up_scale)}
+    arguments, tiles = stack_arguments(x, gain, stack, eps, tiles or choose_stack_tiles(x, stack))
     swiglu_kernel[tile_grid(rows, 2 * width, tiles)](
-        **stack_arguments(x, gain, stack, eps, tiles),
+        **arguments,
         gate_bias_ptr=unit_stride(gate_bias),
         up_bias_ptr=unit_stride(up_bias),
         out_ptr=out,
@@ -104,3 +110,4 @@ def operation(
 
 
 operation.register_fake(_empty_result)
+accept_quantized(operation, launch)

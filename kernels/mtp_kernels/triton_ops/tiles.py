@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 import torch
 from triton import cdiv, next_power_of_2
 
+from mtp_kernels.quantized import QuantizedTensor
+
 
 @dataclass(frozen=True)
 class Tiles:
@@ -18,6 +20,7 @@ class Tiles:
     rows: int  # 1 selects the matrix-vector loop; 16 or more, tensor cores
     outputs: int  # at least 2, or 16 with tensor cores
     inputs: int  # per step of the loop; with tensor cores, at least 16 for each warp
+    # A quantised weight needs 256 inputs or more, which is its largest span.
     warps: int
     stages: int
     library: bool = False  # cuBLAS multiplies, and the kernel only finishes the product
@@ -39,9 +42,9 @@ class AttentionTiles:
 # From this many outputs on, the larger tiles still give every multiprocessor a few programs.
 _WIDE_OUTPUTS = 16384
 _MAX_FUSED_ROWS = 32
-# cuBLAS needs an int8 weight converted first, which costs more than reading it four times.
-_MAX_FUSED_INT8_ROWS = 128
-_LIBRARY = Tiles(rows=4, outputs=256, inputs=0, warps=4, stages=1, library=True)
+# cuBLAS needs a quantised weight converted first, which costs more than reading it four times.
+_MAX_FUSED_QUANTIZED_ROWS = 128
+LIBRARY = Tiles(rows=4, outputs=256, inputs=0, warps=4, stages=1, library=True)
 
 # Each entry has tiles for a narrow weight and for a wide one. One row is pipelined too: with a
 # single stage, ptxas puts each load just before its use, and too few are in flight. With 168
@@ -57,6 +60,15 @@ _MATRIX_TILES = {  # by the rows in a tile and the bytes in an activation
     (32, 2): (Tiles(32, 16, 256, 4, 3), Tiles(32, 64, 128, 4, 3)),
     (32, 4): (Tiles(32, 16, 64, 4, 3), Tiles(32, 32, 64, 4, 3)),
 }
+# A tile is whole panels, and has 32 weights or more for each of AMD's 256 threads, so that a plane
+# of 4 bits comes in loads of 128 bits. Tiles of fp32 rows need more threads, or they would spill.
+_PACKED_VECTOR_TILES = Tiles(1, 16, 512, 4, 4, registers=255)
+_PACKED_MATRIX_TILES = {  # by the rows in a tile and the bytes in an activation
+    (16, 2): Tiles(16, 16, 512, 4, 3, registers=255),
+    (16, 4): Tiles(16, 16, 256, 8, 2, registers=255),
+    (32, 2): Tiles(32, 32, 256, 4, 3, registers=255),
+    (32, 4): Tiles(32, 16, 256, 16, 1),
+}
 
 _ATTENTION_PROGRAMS = 2 * 132
 _MAX_SPLITS = 64
@@ -70,12 +82,17 @@ def choose_tiles(
     For a stack of matrices, pass one of them and the `outputs` of all.
     """
     outputs, inputs = outputs or weight.shape[0], weight.shape[1]
-    if rows > (_MAX_FUSED_INT8_ROWS if weight.dtype == torch.int8 else _MAX_FUSED_ROWS):
-        return _LIBRARY
+    is_packed = isinstance(weight, QuantizedTensor)
+    is_quantized = is_packed or weight.dtype == torch.int8
+    if rows > (_MAX_FUSED_QUANTIZED_ROWS if is_quantized else _MAX_FUSED_ROWS):
+        return LIBRARY
+    size = 16 if rows <= 16 else 32, dtype.itemsize
+    if is_packed:
+        return _PACKED_MATRIX_TILES[size] if rows > 1 else _PACKED_VECTOR_TILES
     wide = outputs >= _WIDE_OUTPUTS
     if rows > 1:
         # Left to choose, ptxas sometimes spills a register to reach a round number of them.
-        return replace(_MATRIX_TILES[16 if rows <= 16 else 32, dtype.itemsize][wide], registers=255)
+        return replace(_MATRIX_TILES[size][wide], registers=255)
     tiles = _VECTOR_TILES[weight.dtype.itemsize][wide]
     # If the weight's rows are short, take more of them, to keep as many bytes in flight.
     step = min(tiles.inputs, max(next_power_of_2(inputs), 64))
@@ -84,7 +101,7 @@ def choose_tiles(
 
 def choose_head_tiles(head_dim: int) -> Tiles:
     """Choose tiles of one head each, for finishing a product whose heads need a norm."""
-    return replace(_LIBRARY, outputs=next_power_of_2(head_dim))
+    return replace(LIBRARY, outputs=next_power_of_2(head_dim))
 
 
 def choose_attention_tiles(

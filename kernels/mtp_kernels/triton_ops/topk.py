@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mtp_kernels.triton_ops.dispatch import accept_quantized
 from mtp_kernels.triton_ops.layout import as_rows, unit_stride
 from mtp_kernels.triton_ops.norm import norm_block, normalize_row
 from mtp_kernels.triton_ops.projection import (
@@ -50,6 +51,7 @@ def tile_best_kernel(
     PARTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    PACKING: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -61,7 +63,7 @@ def tile_best_kernel(
     row_mask, col_mask = rows < n_rows, cols < OUTPUTS
     logits = project(
         x_ptr + rows * x_stride, gain_ptr, weight_ptr, scale_ptr, weight_stride, eps,
-        row_mask, cols, col_mask, INPUTS, BLOCK_K, SPLITS, STAGES,
+        row_mask, cols, col_mask, INPUTS, PACKING, BLOCK_K, SPLITS, STAGES,
     )  # fmt: skip
     logits *= logit_scale
     # Bad values show only in the mass, so that there is always a real column to win.
@@ -285,3 +287,6 @@ def _fake(
     *_: object,
 ) -> tuple[Tensor, Tensor, Tensor]:
     return _empty_results(x, k)
+
+
+accept_quantized(operation, launch)
