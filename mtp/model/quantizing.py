@@ -24,9 +24,11 @@ class Scheme(NamedTuple):
     vocabulary: Format  # for the embeddings and the output layer
 
 
+# On SmolLM2-135M, Q4_1 is no closer than Q4_0, and 4-bit embeddings add a quarter to the KL
+# divergence. A search for each scale takes off a tenth, and more than doubles the time to load.
 SCHEMES = {
     "int8": Scheme(FORMATS["Q8_0"], FORMATS["Q8_0"]),
-    "int4": Scheme(FORMATS["Q4_1"], FORMATS["Q8_0"]),
+    "int4": Scheme(FORMATS["Q4_0"], FORMATS["Q8_0"]),
 }
 # It is small, and rounding it would change which experts run.
 _ROUTER = re.compile(r"\b(?:router|gate|shared_expert_gate)\b")

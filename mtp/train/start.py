@@ -70,7 +70,7 @@ def continued_head(base: PreTrainedModel, source: str) -> Head:
 
 def trainable_head(config: HeadConfig, embeddings: Tensor, output: Tensor) -> Head:
     """Return a head with fp32 weights. The base's matrices keep their type, and aren't copied."""
-    wide = output.new_empty((), dtype=torch.float32).expand(output.shape)
+    wide = torch.empty((), dtype=torch.float32, device=output.device).expand(output.shape)
     head = Head(config, wide, wide)
     head.embeddings, head.output = embeddings.detach(), output.detach()
     return head

@@ -84,6 +84,19 @@ def publish(folder, clean, tensors):
     variants.write_index(folder, places)
 
 
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_load_takes_the_hubs_arguments(hub, tmp_path, quantize):
+    tiny.guessable_model()[0].save_pretrained(hub.old)
+    tiny.byte_tokenizer().save_pretrained(hub.old)
+    options = {"revision": "old", "cache_dir": tmp_path / "elsewhere"}
+    model, _ = mtp.load(REPO, quantize, **options)
+    assert (model.name_or_path, model.config._commit_hash) == (REPO, COMMITS["old"])
+    assert not list((tmp_path / "cache").rglob("snapshots"))
+    requests = hub.requests
+    mtp.load(REPO, quantize, **options, local_files_only=True)
+    assert hub.requests == requests
+
+
 def test_downloads_only_what_it_needs_and_then_works_offline(hub, clean, tmp_path, monkeypatch):
     publish(hub.main, clean, clean.tensors)
     small = {"config.json", "model.safetensors.index.json"}

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
 from mtp.cli.main import main
 from tests import tiny
@@ -180,6 +181,22 @@ def test_it_links_the_weights_keeps_to_the_loopback_and_serves_16_bits(
     ]
     assert main(["serve", *guessable, *port, "--name", "owner/name"]) == 0
     assert (started["name"], started["dtype"]) == ("owner/name", "float32")
+
+
+def test_head_none_and_threads_reach_the_models_process(guessable, monkeypatch):
+    seen = {}
+
+    def serve(name, **_):
+        seen.update(os.environ, hook=Path(name, "custom_generate/generate.py").read_text())
+
+    monkeypatch.setattr("mtp.cli.server.Serve", serve)
+    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
+        monkeypatch.setenv(name, "1000")
+    threads = str(torch.get_num_threads())
+    words = ["--head", "none", "--threads", threads, "--port", str(free_port())]
+    assert main(["serve", guessable[0], *words]) == 0
+    assert "Served(None, " in seen["hook"]
+    assert seen["OMP_NUM_THREADS"] == seen["MKL_NUM_THREADS"] == threads
 
 
 def test_a_closed_terminal_leaves_no_folder(guessable, tmp_path, monkeypatch):
