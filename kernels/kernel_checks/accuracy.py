@@ -44,8 +44,8 @@ def _in_int8(x: Tensor, weight: Tensor) -> Tensor:
     if not isinstance(weight, QuantizedTensor):
         return x
     size = weight.format.block if weight.format.group else CHUNK
-    blocks = x.double().unflatten(-1, (-1, size))
-    scale = blocks.abs().amax(-1, keepdim=True) / 127
+    blocks: Tensor = x.double().unflatten(-1, (-1, size))
+    scale: Tensor = blocks.abs().amax(-1, keepdim=True) / 127
     return ((blocks / scale.where(scale > 0, 1)).round() * scale).flatten(-2).to(x.dtype)
 
 

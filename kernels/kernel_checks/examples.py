@@ -212,6 +212,7 @@ def make_example(
         return {"x": x, "gain": gain(), "eps": 1e-5, **weight(outputs, hidden)}
 
     def stack(rows: tuple[int, ...], biased: bool) -> dict[str, Any]:
+        arguments: dict[str, Any]
         if format is not None:  # A quantised matrix has no views of its rows.
             arguments = normed(rows[0]) | {"bias": normal(rows[0]) if biased else None}
             for prefix, outputs in zip(PARTS[stage], rows[1:], strict=True):

@@ -25,7 +25,7 @@ def random_codes(format: Format, outputs: int, inputs: int, seed: int = 0) -> Co
 
     def floats(bits: int) -> Tensor:
         size = 3 * inputs**-0.5 / (1 << bits + format.group_bits)
-        return (torch.randn(shape, generator=generator) * size).to(format.scale_dtype)
+        return torch.randn(shape, generator=generator).mul_(size).to(format.scale_dtype)
 
     groups = integers(format.group_bits, *shape, format.group_integers) if format.group else None
     minimums = floats(1) if format.has_minimum else None
@@ -47,7 +47,7 @@ def exact_values(codes: Codes, format: Format) -> Tensor:
 
 def packed(codes: Codes, format: Format, dtype: torch.dtype = torch.float32) -> QuantizedTensor:
     def read(rows: slice) -> Codes:
-        return Codes(*(None if part is None else part[rows] for part in codes))
+        return Codes._make(None if part is None else part[rows] for part in codes)
 
     return QuantizedTensor.from_codes(read, format, codes.values.shape, dtype)
 
@@ -63,6 +63,6 @@ def random_matrix(
 
     def read(rows: slice) -> Codes:
         codes = random_codes(format, rows.stop - rows.start, inputs, (seed << 20) + rows.start)
-        return Codes(*(None if part is None else part.to(device) for part in codes))
+        return Codes._make(None if part is None else part.to(device) for part in codes)
 
     return QuantizedTensor.from_codes(read, format, (outputs, inputs), dtype, device)

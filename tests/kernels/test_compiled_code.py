@@ -120,6 +120,7 @@ def test_other_dtypes_shapes_and_options(compile_cases):
             Case("sm90", "argmax", ERNIE, 512),
             Case("sm89", "concat", ERNIE, 32, torch.float16),
             Case("sm89", "attention", widest_heads, 1, torch.float32),
+            Case("sm89", "swiglu", ERNIE, 1, torch.float32, format=(None, FORMATS["Q8_0"])),
             Case("gfx942", "down", smol, 16, torch.float32, options=True),
             Case("gfx942", "attention", widest_heads, 1),
         ],

@@ -116,6 +116,20 @@ def project_stack(
 
 
 @triton.jit
+def _project_matrix(
+    x_rows, gain_ptr, weight_ptr, stride, eps, row_mask, cols, col_mask,
+    MATRICES: tl.constexpr, NUMBER: tl.constexpr, INPUTS: tl.constexpr,
+    BLOCK_K: tl.constexpr, SPLITS: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    # Triton 3.6 passes on only a constant that has a name, and a loop can't declare one.
+    PACKING: tl.constexpr = MATRICES.packings[NUMBER]
+    return project(
+        x_rows, gain_ptr, weight_ptr, None, stride, eps, row_mask, cols, col_mask,
+        INPUTS, PACKING, BLOCK_K, SPLITS, STAGES,
+    )  # fmt: skip
+
+
+@triton.jit
 def mixed_product_kernel(
     x_ptr,
     gain_ptr,
@@ -141,9 +155,9 @@ def mixed_product_kernel(
         if (tile >= MATRICES.tiles[i]) & (tile < MATRICES.tiles[i + 1]):
             cols = lanes - MATRICES.tiles[i] * BLOCK_N
             col_mask = cols < MATRICES.columns[i + 1] - MATRICES.columns[i]
-            product = project(
-                x_ptr + rows * x_stride, gain_ptr, weight_ptrs[i], None, weight_strides[i], eps,
-                row_mask, cols, col_mask, INPUTS, MATRICES.packings[i], BLOCK_K, SPLITS, STAGES,
+            product = _project_matrix(
+                x_ptr + rows * x_stride, gain_ptr, weight_ptrs[i], weight_strides[i], eps,
+                row_mask, cols, col_mask, MATRICES, i, INPUTS, BLOCK_K, SPLITS, STAGES,
             )  # fmt: skip
             offsets = rows[:, None] * OUTPUTS + MATRICES.columns[i] + cols[None, :]
             tl.store(out_ptr + offsets, product, row_mask[:, None] & col_mask[None, :])

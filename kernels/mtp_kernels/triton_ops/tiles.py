@@ -62,8 +62,9 @@ _MATRIX_TILES = {  # by the rows in a tile and the bytes in an activation
 }
 # A tile is whole panels, and has 32 weights or more for each of AMD's 256 threads, so that a plane
 # of 4 bits comes in loads of 128 bits. Tiles of fp32 rows need more threads, or they would spill.
-_PACKED_VECTOR_TILES = Tiles(1, 16, 512, 4, 4, registers=255)
-_PACKED_MATRIX_TILES = {  # by the rows in a tile and the bytes in an activation
+_PACKED_TILES = {  # by the rows in a tile and the bytes in an activation
+    (1, 2): Tiles(1, 16, 512, 4, 4, registers=255),
+    (1, 4): Tiles(1, 16, 512, 4, 3, registers=255),  # leaves room for an fp32 matrix in a stack
     (16, 2): Tiles(16, 16, 512, 4, 3, registers=255),
     (16, 4): Tiles(16, 16, 256, 8, 2, registers=255),
     (32, 2): Tiles(32, 32, 256, 4, 3, registers=255),
@@ -86,9 +87,9 @@ def choose_tiles(
     is_quantized = is_packed or weight.dtype == torch.int8
     if rows > (_MAX_FUSED_QUANTIZED_ROWS if is_quantized else _MAX_FUSED_ROWS):
         return LIBRARY
-    size = 16 if rows <= 16 else 32, dtype.itemsize
+    size = 1 if rows == 1 else 16 if rows <= 16 else 32, dtype.itemsize
     if is_packed:
-        return _PACKED_MATRIX_TILES[size] if rows > 1 else _PACKED_VECTOR_TILES
+        return _PACKED_TILES[size]
     wide = outputs >= _WIDE_OUTPUTS
     if rows > 1:
         # Left to choose, ptxas sometimes spills a register to reach a round number of them.
