@@ -4,8 +4,11 @@ from dataclasses import dataclass
 
 import torch
 
-from kernel_checks.examples import Shape, make_example
+from kernel_checks.examples import Example, Shape, make_example
+from mtp_kernels.compact import stored
+from mtp_kernels.formats import Format
 from mtp_kernels.quantize import dequantize_rows
+from mtp_kernels.quantized import QuantizedTensor
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,7 @@ class Case:
     rows: int
     dtype: torch.dtype
     device: str
-    weights: torch.dtype  # ours; the activations and the peers' weights are in `dtype`
+    weights: torch.dtype | Format  # ours; the activations and the peers' weights are in `dtype`
 
     def __str__(self):
         return f"{self.name}-{self.rows}"
@@ -37,7 +40,18 @@ class Case:
     @property
     def float_weights(self):
         """The type of our gains, and of matrices that aren't quantised."""
-        return self.weights if self.weights.is_floating_point else self.dtype
+        return self.dtype if self.format or self.weights == torch.int8 else self.weights
+
+    @property
+    def format(self):
+        return self.weights if isinstance(self.weights, Format) else None
+
+    def takes(self, stage):
+        """Say whether the stage's rows are whole blocks, as a quantised matrix needs."""
+        if self.format is None or stage == "attention":
+            return True
+        weight = make_example(stage, self.shape, device="meta").arguments["weight"]
+        return weight.shape[1] % self.format.block == 0
 
     def example(self, stage):
         example = make_example(
@@ -47,6 +61,7 @@ class Case:
             dtype=self.dtype,
             device=self.device,
             int8=self.weights == torch.int8,
+            format=self.format,
             capacity=self.context,
         )
         return example.with_parameters_in(self.float_weights)
@@ -54,6 +69,10 @@ class Case:
     def widened(self, example):
         """Return the same call for a peer: torch's products take only one dtype."""
         given = example.arguments
+        if isinstance(given.get("weight"), QuantizedTensor):
+            stacked = torch.cat([weight.dequantize() for weight in example.streamed()])
+            kept = {name: value for name, value in given.items() if not name.endswith("_weight")}
+            return Example(example.stage, kept | {"weight": stacked})
         if given.get("weight_scale") is not None:
             weight = dequantize_rows(given["weight"], given["weight_scale"], self.dtype)
             return example.with_arguments(weight=weight, weight_scale=None)
@@ -71,7 +90,7 @@ def least_bytes(example, result):
     """Count each input and output once. Of a cache that is written, only the new entries count."""
     skipped = ("key_cache", "value_cache", "cos_sin") if example.stage == "qkv" else ()
     tensors = [
-        value
+        stored(value)
         for name, value in example.arguments.items()
         if torch.is_tensor(value) and name not in skipped
     ]

@@ -17,8 +17,10 @@ from bench.cases import Case, shape_for  # noqa: E402
 from bench.results import Results  # noqa: E402
 from bench.timing import Clock  # noqa: E402
 from kernel_checks.examples import DRAFT_STAGES, SHAPES, STAGES  # noqa: E402
+from mtp_kernels.formats import FORMATS  # noqa: E402
 
 DTYPES = ("float32", "float16", "bfloat16")
+QUANTIZED = ("int8", *FORMATS)
 METHODS = ("ours", "eager", "compile", "fused-norm")
 ROWS = (1, 4, 16, 64, 512, *([8192] if DEVICE == "cuda" else []))
 SECONDS_PER_CASE = 0.05 if DEVICE == "cuda" else 0.5
@@ -48,7 +50,7 @@ def pytest_addoption(parser):
     add("--hidden", type=positive, help="a hidden size, in place of --shapes")
     add("--rows", nargs="+", type=positive, default=ROWS)
     add("--dtype", choices=DTYPES, help="default: fp32 CPU, bf16 GPU")
-    add("--weights", choices=[*DTYPES, "int8"], help="the type of our weights; default: --dtype")
+    add("--weights", choices=[*DTYPES, *QUANTIZED], help="our weights' type; default: --dtype")
     add("--operations", nargs="+", choices=[*STAGES, "step"], default=[*DRAFT_STAGES, "step"])
     add("--methods", nargs="+", choices=METHODS, default=METHODS)
     add("--sweep", action="store_true", help="time other tiles, in place of the peers")
@@ -60,9 +62,10 @@ def pytest_configure(config):
     dtype = config.option.dtype or ("bfloat16" if DEVICE == "cuda" else "float32")
     weights = config.option.weights or dtype
     can_mix = (DEVICE, dtype) == ("cpu", "float32") and not config.option.sweep
-    if weights not in (dtype, "int8") and not can_mix:
+    if weights not in (dtype, *QUANTIZED) and not can_mix:
         raise pytest.UsageError(
-            "--weights must be --dtype or int8: only the CPU kernels, in float32, read other types"
+            "--weights must be --dtype or int8, or one of GGUF's quantised types: "
+            "only the CPU kernels, in float32, read other types"
         )
     config.stash[RUN] = Run(Clock(DEVICE), Results(hardware.describe(DEVICE), dtype, weights))
 
@@ -72,7 +75,8 @@ def pytest_generate_tests(metafunc):
     shapes = {name: SHAPES[name] for name in option.shapes}
     if option.hidden:
         shapes = {f"hidden-{option.hidden}": shape_for(option.hidden)}
-    kind = getattr(torch, run.results.dtype), DEVICE, getattr(torch, run.results.weights)
+    weights = FORMATS.get(run.results.weights) or getattr(torch, run.results.weights)
+    kind = getattr(torch, run.results.dtype), DEVICE, weights
     lean = ["ours-lean"] if "ours" in option.methods else []
     axes = {
         "case": [Case(*shape, n, *kind) for shape in shapes.items() for n in option.rows],
@@ -112,6 +116,8 @@ def _within_limits(request, case):
         pytest.skip("past the time budget")
     if case.peak_bytes > 0.8 * run.clock.memory():
         pytest.skip("too large for this device's memory")
+    if "stage" in request.fixturenames and not case.takes(request.getfixturevalue("stage")):
+        pytest.skip(f"{case.format} needs rows of a multiple of {case.format.block} weights")
     torch.manual_seed(0)
     with torch.inference_mode():
         yield

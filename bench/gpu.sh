@@ -32,6 +32,7 @@ if $rehearse; then
     headline=(--hidden 32 --rows 1 --operations concat step)
     sweep=(--hidden 32 --rows 1 2 --operations qkv attention)
     rest=(--hidden 32 --rows 3 --methods ours eager fused-norm)
+    quantised=(--hidden 256 --rows 1 --operations down --methods ours eager)
     training=(--shape tiny --steps 2)
 elif "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
     round=(--shape mistral-7b)
@@ -40,6 +41,7 @@ elif "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; 
     headline=(--shapes ernie-21b --rows 1 --operations step concat)
     sweep=(--shapes ernie-21b --rows 1 16)
     rest=(--shapes ernie-21b smollm2-135m ernie-300b)
+    quantised=(--shapes ernie-21b --rows 1 4 --operations down swiglu --methods ours eager)
     training=(--shape 7b --steps 5)
 else
     echo "$0: $python finds no GPU; set PYTHON to one whose torch does, or pass --rehearse" >&2
@@ -63,20 +65,23 @@ step() {
     timeout --signal INT --kill-after 5 "$seconds" "$python" -m "$@" 2>&1 |
         tee "$out/$name.log" || { echo "== $name failed"; failed=1; }
 }
-# A benchmark's budget ends early enough for its last case and its report.
+# benchmark NAME SECONDS BUDGET ARGUMENTS...: the budget leaves time for the last case and the
+# report, and more where that case may be torch.compile's.
 benchmark() {
-    local name=$1 seconds=$2
-    shift 2
-    $rehearse || set -- --budget $((seconds - 30)) "$@"
+    local name=$1 seconds=$2 budget=$3
+    shift 3
+    $rehearse || set -- --budget "$budget" "$@"
     step "$name" "$seconds" "${pytest[@]}" bench --benchmark-quiet --out="$out/$name" "$@"
 }
 
 step round 180 bench.round "${round[@]}"
 step tests 150 "${pytest[@]}" "${tests[@]}"
-benchmark headline 75 "${headline[@]}"
+benchmark headline 65 35 "${headline[@]}"
 step training 45 bench.training steps "${training[@]}"
-benchmark sweep 55 --sweep "${sweep[@]}"
-benchmark all 60 "${rest[@]}"
+benchmark Q4_K 32 12 --weights Q4_K "${quantised[@]}"
+benchmark Q8_0 32 12 --weights Q8_0 "${quantised[@]}"
+benchmark sweep 40 20 --sweep "${sweep[@]}"
+benchmark all 50 20 "${rest[@]}"
 step moe 585 bench.round "${moe[@]}"
 echo "Results are in $out"
 exit $failed

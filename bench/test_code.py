@@ -6,6 +6,7 @@ import pytest
 
 from bench.cases import least_bytes
 from kernel_checks.accuracy import assert_accurate
+from mtp_kernels.compact import stored
 
 pytest.importorskip("triton")
 from kernel_checks import compile_report
@@ -24,10 +25,11 @@ def count_bytes(case, stage):
     with strict_interpreter() as launches:
         result = example.run("triton")
     assert_accurate(example, result)
-    streamed = sum(launch.bytes_read_from(t) for launch in launches for t in example.streamed())
+    tensors = [stored(t) for t in example.streamed()]
+    streamed = sum(launch.bytes_read_from(t) for launch in launches for t in tensors)
     moved = sum(launch.bytes_read + launch.bytes_written for launch in launches)
     return {
-        "weight_bytes": streamed / sum(t.nbytes for t in example.streamed()),
+        "weight_bytes": streamed / sum(t.nbytes for t in tensors),
         "all_bytes": moved / least_bytes(example, result),
     }
 
@@ -35,9 +37,11 @@ def count_bytes(case, stage):
 def test_code(case, stages, results, gpu_dtype):
     if case.device != "cpu" or case.rows not in (1, 16):
         pytest.skip("reported without a GPU, for one row and for 16")
-    case = replace(case, dtype=gpu_dtype, weights=gpu_dtype)
+    case = replace(case, dtype=gpu_dtype, weights=case.format or gpu_dtype)
+    stages = list(filter(case.takes, stages))
     cases = [
-        compile_report.Case(TARGET, stage, case.shape, case.rows, gpu_dtype) for stage in stages
+        compile_report.Case(TARGET, stage, case.shape, case.rows, gpu_dtype, format=case.format)
+        for stage in stages
     ]
     with compile_report.compiler() as compile_cases:
         compiled = compile_cases(cases)

@@ -23,5 +23,5 @@ def test_operation(case, stage, method, example, measure):
         pytest.skip("the operation has no norm to fuse")
     result = run()
     # A peer need only be right; ours must also be as accurate as the checks demand.
-    assert_accurate(example, result, ALLOWED_RATIO if method == "ours" else 4.0)
+    assert_accurate(example, result, ALLOWED_RATIO if method == "ours" else 4.0, backend)
     measure(run, case, stage, method, least_bytes(example, result))

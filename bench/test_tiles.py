@@ -8,11 +8,13 @@ import pytest
 
 from bench.cases import least_bytes
 from kernel_checks.accuracy import assert_accurate
+from mtp_kernels.quantized import QuantizedTensor
 
 pytest.importorskip("triton")
 from triton.runtime.errors import OutOfResources
 
 from kernel_checks.strict_interpreter import strict_interpreter
+from mtp_kernels.triton_ops.panels import packing_of
 from mtp_kernels.triton_ops.tiles import choose_attention_tiles, choose_tiles
 
 CHANGES = [
@@ -27,15 +29,17 @@ def table_tiles(example, rows):
     if example.stage == "attention":
         return choose_attention_tiles(given["q"], given["key_cache"])
     weight = given["weight"]
-    if example.stage == "concat":
+    if example.stage == "concat" and not isinstance(weight, QuantizedTensor):
         weight = weight[:, : len(weight)]
     return choose_tiles(rows, weight, given.get("x", given.get("hidden")).dtype)
 
 
-def is_legal(tiles):
+def is_legal(tiles, weight):
     """Apply the limits that the fields of `Tiles` and `AttentionTiles` state."""
     if hasattr(tiles, "slots"):
         return tiles.slots >= 16 and tiles.splits >= 1
+    if isinstance(weight, QuantizedTensor) and tiles.inputs < packing_of(weight).span:
+        return False
     return tiles.rows == 1 or (tiles.outputs >= 16 and tiles.inputs >= 16 * tiles.warps)
 
 
@@ -49,7 +53,7 @@ def test_tiles(case, stage, change, latest, measure):
             pytest.skip("this launch has no such setting")
         tiles = replace(tiles, **{setting: int(getattr(tiles, setting) * factor)})
         label = f"{setting}={getattr(tiles, setting)}"
-        if not is_legal(tiles):
+        if not is_legal(tiles, example.arguments.get("weight")):
             pytest.skip("below the smallest tile")
     run = partial(example.launch, tiles)
     with strict_interpreter() if case.device == "cpu" else nullcontext():
