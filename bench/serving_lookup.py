@@ -11,7 +11,6 @@ import torch
 from acceptance import states_of
 
 import mtp
-from mtp.block.cache import Placement
 from mtp.cli.models import load_base, prepare
 from mtp.cli.options import add_base_options, add_head_options, add_prompt_options
 from mtp.data.chat import encode_prompt
@@ -20,6 +19,7 @@ from mtp.evaluate.prompts import read_prompts, sample
 from mtp.target.selection import Targets
 from mtp.vllm_plugin.lookup import choose_drafts
 from mtp.vllm_plugin.speculation import DEFAULT_DRAFTS
+from mtp_kernels.settings import Placement
 
 
 def count_passes(head, text, hidden, prompt_length, lookup):

@@ -50,10 +50,7 @@ def our_head(head, case, is_lean):
 
 
 def bytes_read(weights):
-    (layer,) = weights.layers
-    tensors = [layer.embed_gain, layer.hidden_gain, weights.final_gain, *layer.block.tensors()]
-    for projection in (layer.projection, weights.output):
-        tensors += [*projection.weights, projection.scale]
+    _embeddings, *tensors = weights.tensors()  # Only a row of those is read.
     return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
@@ -75,7 +72,7 @@ def test_step(case, step_method, head, measure):
         step.reserve(case.context)
         for buffer, filled in zip(step.cache.layers[0], (keys, values), strict=True):
             buffer[:, :, : case.context] = filled
-        values, output = step.cache.layers[0][1][:, :, : case.context], weights.output.weights[0]
+        values, output = step.cache.layers[0][1][:, :, : case.context], weights.output.data
         logits, is_exact = logits[..., : len(output)], output.dtype == torch.float32
 
         def run():

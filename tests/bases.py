@@ -1,5 +1,6 @@
 """Bases for either target, and engines that take a GPU's path on a CPU."""
 
+import copy
 import inspect
 import random
 
@@ -7,10 +8,13 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, Cache
 
+from kernel_checks.random_weights import EVERY_FORMAT, random_matrix
 from mtp.engine.engine import Engine
 from mtp.engine.request import Drafting
 from mtp.generation.api import generate_on
+from mtp.model.linear import QuantizedLinear
 from mtp.target.prompts import PromptBatch
+from mtp_kernels.compact import HalfTensor
 from tests import tiny
 
 FUSED_FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "ernie4_5"]
@@ -52,7 +56,7 @@ def prompt_batch(ids, mask=None, base=None):
     return PromptBatch(ids, positions, mask.bool().cpu())
 
 
-def random_base(family, seed):
+def random_base(family, seed, **sizes):
     """Return a base with random sizes and options, in which every gain and bias matters."""
     rng = random.Random(f"{family} {seed}")
     kv_heads, layers = rng.randint(1, 3), rng.randint(1, 3)
@@ -77,8 +81,7 @@ def random_base(family, seed):
         "qwen3": by_layer | {"attention_bias": flip()},
         "ernie4_5": {"use_bias": flip()},
     }
-    config = AutoConfig.for_model(
-        family,
+    settings = dict(
         vocab_size=tiny.VOCAB,
         hidden_size=heads * rng.randint(8, 20),
         intermediate_size=rng.randint(5, 100),
@@ -96,6 +99,7 @@ def random_base(family, seed):
         pad_token_id=None,
         **own[family],
     )
+    config = AutoConfig.for_model(family, **settings | sizes)
     torch.manual_seed(seed)
     base = AutoModelForCausalLM.from_config(
         config, attn_implementation=rng.choice(["sdpa", "eager"])
@@ -104,3 +108,27 @@ def random_base(family, seed):
         if parameter.ndim == 1:
             parameter.data += 0.3 * torch.randn_like(parameter)
     return base.eval()
+
+
+def quantized_base(family, seed):
+    """Return a random base whose matrices are in a mix of formats, and its twin in floats."""
+    rng = random.Random(seed)
+    head_dim, kv_heads = rng.choice([(8, 4), (24, 4), (32, 1), (64, 2)])
+    sizes = {"hidden_size": 768, "intermediate_size": rng.choice([96, 256]), "head_dim": head_dim}
+    sizes |= {"num_key_value_heads": kv_heads, "num_attention_heads": kv_heads * rng.randint(1, 3)}
+    base = random_base(family, seed, **sizes, initializer_range=0.03)
+    twin, made = copy.deepcopy(base), {}
+    for name, module in list(base.named_modules()):
+        if not isinstance(module, torch.nn.Linear | torch.nn.Embedding):
+            continue
+        if (old := module.weight) not in made:
+            fitting = [f for f in EVERY_FORMAT.values() if old.shape[1] % f.block == 0]
+            new = random_matrix(rng.choice(fitting), *old.shape, old.dtype, "cpu", len(made))
+            new = HalfTensor(old.detach().half()) if rng.random() < 0.15 else new
+            made[old] = torch.nn.Parameter(new, requires_grad=False)
+        twin.get_submodule(name).weight.data = made[old].dequantize()
+        if isinstance(module, torch.nn.Linear):
+            base.set_submodule(name, QuantizedLinear(made[old], module.bias))
+        else:
+            module.weight = made[old]
+    return base, twin

@@ -56,3 +56,12 @@ def triton_device(device, request):
     if device == "cpu":
         request.getfixturevalue("launches")
     return device
+
+
+@pytest.fixture
+def threads(request):
+    """Set torch's threads to the parameter, if there is one. A test may change them too."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(getattr(request, "param", before))
+    yield
+    torch.set_num_threads(before)

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mtp_kernels.backend import Backend, resolve_backend
+from mtp_kernels.backend import Backend, Path, resolve_backend
+from mtp_kernels.settings import Caches, Placement
 from mtp_kernels.validation import check_activations, check_caches, check_pair, check_tensor
 
 
@@ -46,14 +47,19 @@ def cache_attention(
         drafts = mask.shape[-1] if mask.ndim else 1
         check_tensor("mask", mask, (*q.shape[:2], drafts), q, (torch.bool,))
 
-    tensors = (q, key_cache, value_cache, positions, verified, mask)
-    path = resolve_backend(backend, *tensors)
+    path = resolve_backend(backend, q, key_cache, value_cache, positions, verified, mask)
+    placement = Placement(positions, positions, positions, verified, mask)
+    return run(path, q, (key_cache, value_cache), window, placement)
+
+
+def run(path: Path, q: Tensor, caches: Caches, window: int | None, placement: Placement) -> Tensor:
+    if path == "cpu":
+        from mtp_kernels.cpu_ops import calls
+
+        return calls.attention(q, caches, window, placement)
+    tensors = q, *caches, placement.indices, placement.verified, placement.mask
     if path == "torch":
         return _reference(*tensors, window)
-    if path == "cpu":
-        from mtp_kernels.cpu_ops.attention import run
-
-        return run(*tensors, window)
     from mtp_kernels.triton_ops.attention import operation
 
     out: Tensor = operation(*tensors, window)

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from mtp_kernels.compact import stored
+
 Backend = Literal["auto", "triton", "cpu", "torch"]
 Path = Literal["triton", "cpu", "torch"]
 
@@ -121,7 +123,7 @@ def _cpu_obstacle(tensors: list[Tensor]) -> str | None:
     ):
         return "can't be traced or transformed: call it eagerly"
     for tensor in tensors:
-        if not tensor.is_cpu or type(tensor) not in (Tensor, torch.nn.Parameter):
+        if not tensor.is_cpu or type(stored(tensor)) not in (Tensor, torch.nn.Parameter):
             return (
                 f"needs plain tensors on a CPU, got a {type(tensor).__name__} on {tensor.device}: "
                 "move it there"
@@ -132,7 +134,7 @@ def _cpu_obstacle(tensors: list[Tensor]) -> str | None:
 @cache
 def _cpu_build_failure() -> str | None:
     try:
-        from mtp_kernels.cpu_ops.runtime import runtime
+        from mtp_kernels.cpu_ops.program import runtime
 
         runtime()
     except Exception as error:  # Numba, LLVM and the loader each raise their own.

@@ -66,7 +66,7 @@ class CompactTensor(Tensor):
     def __setitem__(self, index: Any, value: Any) -> None:
         raise _read_only()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         form = getattr(self, "format", self.contents.dtype)
         return f"{type(self).__name__}({form}, {list(self.shape)}, {self.dtype}, {self.device})"
 
@@ -82,6 +82,8 @@ class CompactTensor(Tensor):
             return func(*tree_map_only(CompactTensor, CompactTensor.dequantize, args), **kwargs)
         if func._schema.is_mutable:
             raise _read_only()
+        if func.__name__.startswith("new_"):
+            return func(first.contents.new_empty(0, dtype=first.dtype), *args[1:], **kwargs)
         if func is aten.embedding.default:
             every = torch.arange(len(first), device=first.device)[:, None]
             rows = aten.embedding(every, args[1])  # That checks the ids.

@@ -1,10 +1,12 @@
 """The head's input: two RMSNorms, a concatenation and a projection."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from mtp_kernels.backend import Backend, resolve_backend
-from mtp_kernels.torch_linear import linear
+from mtp_kernels.backend import Backend, Path, resolve_backend
+from mtp_kernels.settings import Norm
 from mtp_kernels.torch_norm import rms_norm
 from mtp_kernels.validation import (
     check_activations,
@@ -12,6 +14,7 @@ from mtp_kernels.validation import (
     check_tensor,
     check_weight,
 )
+from mtp_kernels.weight import Weight
 
 
 def norm_concat_linear(
@@ -42,31 +45,32 @@ def norm_concat_linear(
     check_tensor("positions", positions, embeds.shape[:-1], embeds, (torch.int64, torch.int32))
 
     tensors = (embeds, hidden, embed_gain, hidden_gain, weight, weight_scale, positions)
-    path = resolve_backend(backend, *tensors)
-    if path == "torch":
-        return _reference(*tensors, eps)
-    if path == "cpu":
-        from mtp_kernels.cpu_ops.concat import run
-
-        return run(*tensors, eps)
-    from mtp_kernels.triton_ops.concat import operation
-
-    out: Tensor = operation(*tensors, eps)
-    return out
+    path, norms = (
+        resolve_backend(backend, *tensors),
+        (Norm(embed_gain, eps), Norm(hidden_gain, eps)),
+    )
+    return run(path, embeds, hidden, norms, Weight(weight, weight_scale), positions)
 
 
-def _reference(
+def run(
+    path: Path,
     embeds: Tensor,
     hidden: Tensor,
-    embed_gain: Tensor,
-    hidden_gain: Tensor,
-    weight: Tensor,
-    weight_scale: Tensor | None,
+    norms: Sequence[Norm],
+    weight: Weight,
     positions: Tensor | None,
-    eps: float,
 ) -> Tensor:
-    embeds = rms_norm(embeds, embed_gain, eps)
-    hidden = rms_norm(hidden, hidden_gain, eps)
+    if path == "triton":
+        from mtp_kernels.triton_ops.concat import operation
+
+        gains, eps = (norm.gain for norm in norms), norms[0].eps
+        out: Tensor = operation(embeds, hidden, *gains, *weight.tensors[:2], positions, eps)
+        return out
+    if path == "cpu":
+        from mtp_kernels.cpu_ops import calls
+
+        return calls.concat(embeds, hidden, norms, weight, positions)
+    embeds, hidden = rms_norm(embeds, *norms[0]), rms_norm(hidden, *norms[1])
     if positions is not None:
         embeds = embeds.masked_fill((positions == 0).unsqueeze(-1), 0)
-    return linear(torch.cat((embeds, hidden), dim=-1), weight, weight_scale)
+    return weight.multiply(torch.cat((embeds, hidden), dim=-1))

@@ -55,13 +55,19 @@ class Format:
     scale_dtype: torch.dtype = torch.float16  # or bfloat16 or float32
 
     def __post_init__(self) -> None:
+        # These are the cases for which 16-bit sums are known to stay in range.
+        if self.group:
+            has_sums = self.bits < 8 and (self.group == 16 or not self.zero)
+        else:
+            has_sums = self.bits != 6
         has_groups = (self.block, self.group_bits in (4, 6, 8)) == (256, True)
         if not (
             self.bits in (2, 3, 4, 5, 6, 8)
-            and self.zero in ((128,) if self.bits == 8 else range(1 << self.bits))
+            and has_sums
+            and self.zero in ((128,) if self.bits == 8 else (0, 1 << self.bits - 1))
             and self.block > 0 == self.block % CHUNK
             and ((self.group in (16, 32) and has_groups) or self.group == self.group_bits == 0)
-            and self.group_integers * self.group_bits % 32 == 0
+            and (self.group_integers * self.group_bits % 32 == 0 == self.group_integers % 16)
             and self.scale_dtype in (torch.float16, torch.bfloat16, torch.float32)
         ):
             raise ValueError(f"no kernel takes {self!r}")

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from mtp_kernels.backend import Backend, resolve_backend
-from mtp_kernels.torch_linear import linear
+from mtp_kernels.backend import Backend, Path, resolve_backend
+from mtp_kernels.settings import Norm
 from mtp_kernels.torch_norm import rms_norm
 from mtp_kernels.validation import (
     check_activations,
@@ -12,6 +12,7 @@ from mtp_kernels.validation import (
     check_tensor,
     check_weight,
 )
+from mtp_kernels.weight import Weight
 
 
 def norm_gate(
@@ -35,27 +36,18 @@ def norm_gate(
     check_tensor("values", values, (*x.shape[:-1], outputs), x)
     check_parameter("bias", bias, (outputs,), x)
 
-    tensors = (x, gain, weight, weight_scale, bias, values)
-    path = resolve_backend(backend, *tensors)
-    if path == "torch":
-        return _reference(*tensors, eps)
-    if path == "cpu":
-        from mtp_kernels.cpu_ops.gate import run
+    path = resolve_backend(backend, x, gain, weight, weight_scale, bias, values)
+    return run(path, x, Norm(gain, eps), Weight(weight, weight_scale, bias), values)
 
-        return run(*tensors, eps)
+
+def run(path: Path, x: Tensor, norm: Norm, weight: Weight, values: Tensor) -> Tensor:
+    if path == "torch":
+        return values * weight.multiply(rms_norm(x, *norm)).sigmoid()
+    if path == "cpu":
+        from mtp_kernels.cpu_ops import calls
+
+        return calls.gate(x, norm, weight, values)
     from mtp_kernels.triton_ops.gate import operation
 
-    out: Tensor = operation(*tensors, eps)
+    out: Tensor = operation(x, norm.gain, *weight.tensors, values, norm.eps)
     return out
-
-
-def _reference(
-    x: Tensor,
-    gain: Tensor,
-    weight: Tensor,
-    weight_scale: Tensor | None,
-    bias: Tensor | None,
-    values: Tensor,
-    eps: float,
-) -> Tensor:
-    return values * linear(rms_norm(x, gain, eps), weight, weight_scale, bias).sigmoid()

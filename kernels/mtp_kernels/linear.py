@@ -2,10 +2,11 @@
 
 from torch import Tensor
 
-from mtp_kernels.backend import Backend, resolve_backend
-from mtp_kernels.torch_linear import linear
+from mtp_kernels.backend import Backend, Path, resolve_backend
+from mtp_kernels.settings import Norm
 from mtp_kernels.torch_norm import rms_norm
 from mtp_kernels.validation import check_activations, check_gain, check_parameter, check_weight
+from mtp_kernels.weight import Weight
 
 
 def norm_linear(
@@ -27,27 +28,19 @@ def norm_linear(
     outputs = check_weight(weight, weight_scale, x.shape[-1], x)
     check_parameter("bias", bias, (outputs,), x)
 
-    tensors = (x, gain, weight, weight_scale, bias)
-    path = resolve_backend(backend, *tensors)
-    if path == "torch":
-        return _reference(*tensors, eps)
-    if path == "cpu":
-        from mtp_kernels.cpu_ops.linear import run
+    path = resolve_backend(backend, x, gain, weight, weight_scale, bias)
+    return run(path, x, Norm(gain, eps), Weight(weight, weight_scale, bias))
 
-        return run(*tensors, eps)
+
+def run(path: Path, x: Tensor, norm: Norm, weight: Weight) -> tuple[Tensor, Tensor]:
+    if path == "torch":
+        normed = rms_norm(x, *norm)
+        return normed, weight.multiply(normed)
+    if path == "cpu":
+        from mtp_kernels.cpu_ops import calls
+
+        return calls.linear(x, norm, weight)
     from mtp_kernels.triton_ops.linear import operation
 
-    out: tuple[Tensor, Tensor] = operation(*tensors, eps)
+    out: tuple[Tensor, Tensor] = operation(x, norm.gain, *weight.tensors, norm.eps)
     return out
-
-
-def _reference(
-    x: Tensor,
-    gain: Tensor | None,
-    weight: Tensor,
-    weight_scale: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-) -> tuple[Tensor, Tensor]:
-    normed = rms_norm(x, gain, eps)
-    return normed, linear(normed, weight, weight_scale, bias)

@@ -1,12 +1,13 @@
 """The attention's inputs: RMSNorm, the q/k/v projection, RoPE and the cache write."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from mtp_kernels.backend import Backend, needs_grad, resolve_backend
+from mtp_kernels.backend import Backend, Path, needs_grad, resolve_backend
 from mtp_kernels.rope import rotate
-from mtp_kernels.stacking import unstack
-from mtp_kernels.torch_linear import linear
+from mtp_kernels.settings import Caches, Norm, Placement, Rotation
 from mtp_kernels.torch_norm import rms_norm
 from mtp_kernels.validation import (
     check_activations,
@@ -18,6 +19,7 @@ from mtp_kernels.validation import (
     check_scale,
     check_tensor,
 )
+from mtp_kernels.weight import Weight, by_kind, weights_of
 
 
 def norm_qkv_rope(
@@ -80,28 +82,44 @@ def norm_qkv_rope(
         )
     check_tensor("cos_sin", cos_sin, (length, turned), x, (torch.float32,))
 
-    if key_weight is None or value_weight is None:
-        weight, key_weight, value_weight = weight.split_with_sizes(rows)
-        bias, key_bias, value_bias = unstack(bias, rows)
-    query_scale, key_scale, value_scale = unstack(weight_scale, rows)
     if slots is None:
         slots, cos_sin = positions, cos_sin[:capacity]
 
-    tensors = (
-        x, gain, weight, key_weight, value_weight, query_scale, key_scale, value_scale,
-        bias, key_bias, value_bias, query_gain, key_gain,
-        positions, slots, cos_sin, key_cache, value_cache,
-    )  # fmt: skip
-    path = resolve_backend(backend, *tensors)
-    if path == "torch":
-        return _reference(*tensors, eps, interleaved)
-    if path == "cpu":
-        from mtp_kernels.cpu_ops.qkv import run
+    matrices, biases = (weight, key_weight, value_weight), (bias, key_bias, value_bias)
+    rotation, caches = (
+        Rotation(cos_sin, interleaved, query_gain, key_gain),
+        (key_cache, value_cache),
+    )
+    others = weight_scale, query_gain, key_gain, positions, slots, cos_sin
+    path = resolve_backend(backend, x, gain, *matrices, *biases, *others, *caches)
+    weights = weights_of(matrices, biases, weight_scale, rows)
+    placement = Placement(slots, positions, positions)
+    return run(path, x, Norm(gain, eps), weights, rotation, caches, placement)
 
-        return run(*tensors, eps, interleaved)
+
+def run(
+    path: Path,
+    x: Tensor,
+    norm: Norm,
+    weights: Sequence[Weight],
+    rotation: Rotation,
+    caches: Caches,
+    placement: Placement,
+) -> Tensor:
+    """`weights` are those of q, k and v."""
+    if path == "torch":
+        return _reference(x, norm, weights, rotation, caches, placement)
+    if path == "cpu":
+        from mtp_kernels.cpu_ops import calls
+
+        return calls.qkv(x, norm, weights, rotation, caches, placement)
     from mtp_kernels.triton_ops.qkv import operation
 
-    out: Tensor = operation(*tensors, eps, interleaved)
+    out: Tensor = operation(
+        x, norm.gain, *by_kind(weights), rotation.query_gain, rotation.key_gain,
+        placement.positions, placement.slots, rotation.cos_sin, *caches,
+        norm.eps, rotation.interleaved,
+    )  # fmt: skip
     return out
 
 
@@ -150,37 +168,24 @@ def _check_projections(
 
 def _reference(
     x: Tensor,
-    gain: Tensor,
-    query_weight: Tensor,
-    key_weight: Tensor,
-    value_weight: Tensor,
-    query_scale: Tensor | None,
-    key_scale: Tensor | None,
-    value_scale: Tensor | None,
-    query_bias: Tensor | None,
-    key_bias: Tensor | None,
-    value_bias: Tensor | None,
-    query_gain: Tensor | None,
-    key_gain: Tensor | None,
-    positions: Tensor,
-    slots: Tensor,
-    cos_sin: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    eps: float,
-    interleaved: bool,
+    norm: Norm,
+    weights: Sequence[Weight],
+    rotation: Rotation,
+    caches: Caches,
+    placement: Placement,
 ) -> Tensor:
-    capacity, head_dim = key_cache.shape[2:]
-    normed = rms_norm(x, gain, eps)
-    q = linear(normed, query_weight, query_scale, query_bias).unflatten(-1, (-1, head_dim))
-    k = linear(normed, key_weight, key_scale, key_bias).unflatten(-1, (-1, head_dim))
-    v = linear(normed, value_weight, value_scale, value_bias).unflatten(-1, (-1, head_dim))
-    angles = cos_sin[positions.clamp(0, len(cos_sin) - 1)]
-    inside = slots.clamp(0, capacity - 1)
-    kept = inside == slots
-    _write(key_cache, rotate(rms_norm(k, key_gain, eps), angles, interleaved), inside, kept)
-    _write(value_cache, v, inside, kept)
-    return rotate(rms_norm(q, query_gain, eps), angles, interleaved)
+    (capacity, head_dim), (cos_sin, interleaved, query_gain, key_gain) = (
+        caches[0].shape[2:],
+        rotation,
+    )
+    normed = rms_norm(x, *norm)
+    q, k, v = (weight.multiply(normed).unflatten(-1, (-1, head_dim)) for weight in weights)
+    angles = cos_sin[placement.positions.clamp(0, len(cos_sin) - 1)]
+    inside = placement.slots.clamp(0, capacity - 1)
+    kept = inside == placement.slots
+    _write(caches[0], rotate(rms_norm(k, key_gain, norm.eps), angles, interleaved), inside, kept)
+    _write(caches[1], v, inside, kept)
+    return rotate(rms_norm(q, query_gain, norm.eps), angles, interleaved)
 
 
 def _write(cache: Tensor, new: Tensor, slots: Tensor, kept: Tensor) -> None:

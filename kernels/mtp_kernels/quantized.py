@@ -1,6 +1,7 @@
 """A matrix in one of the formats of blocks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any, Self
 
 import torch
@@ -57,6 +58,17 @@ class QuantizedTensor(CompactTensor):
 
         shape = len(rows), self.shape[1]
         return self.from_codes(read, self.format, shape, self.dtype, self.device)
+
+    def split_rows(self, sizes: Sequence[int]) -> list[Self]:
+        """Part the matrix. A part that begins a panel is a view, and any other a copy."""
+        parts = []
+        for size, stop in zip(sizes, accumulate(sizes), strict=True):
+            if (start := stop - size) % PANEL:
+                parts.append(self.select_rows(torch.arange(start, stop, device=self.device)))
+            else:
+                panels = self.contents[start // PANEL : -(-stop // PANEL)]
+                parts.append(type(self)(panels, self.format, size, self.dtype))
+        return parts
 
     def _with(self, contents: Tensor, dtype: torch.dtype) -> Tensor:
         return QuantizedTensor(contents, self.format, len(self), dtype)

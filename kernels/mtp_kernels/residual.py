@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from mtp_kernels.backend import Backend, resolve_backend
-from mtp_kernels.torch_linear import linear
+from mtp_kernels.backend import Backend, Path, resolve_backend
 from mtp_kernels.validation import check_activations, check_parameter, check_tensor, check_weight
+from mtp_kernels.weight import Weight
 
 
 def linear_residual(
@@ -25,21 +25,18 @@ def linear_residual(
     check_tensor("residual", residual, (*x.shape[:-1], outputs), x)
     check_parameter("bias", bias, (outputs,), x)
 
-    tensors = (x, weight, weight_scale, bias, residual)
-    path = resolve_backend(backend, *tensors)
-    if path == "torch":
-        return _reference(*tensors)
-    if path == "cpu":
-        from mtp_kernels.cpu_ops.residual import run
+    path = resolve_backend(backend, x, weight, weight_scale, bias, residual)
+    return run(path, residual, x, Weight(weight, weight_scale, bias))
 
-        return run(*tensors)
+
+def run(path: Path, residual: Tensor, x: Tensor, weight: Weight) -> Tensor:
+    if path == "torch":
+        return residual + weight.multiply(x)
+    if path == "cpu":
+        from mtp_kernels.cpu_ops import calls
+
+        return calls.add(residual, x, weight)
     from mtp_kernels.triton_ops.residual import operation
 
-    out: Tensor = operation(*tensors)
+    out: Tensor = operation(x, *weight.tensors, residual)
     return out
-
-
-def _reference(
-    x: Tensor, weight: Tensor, weight_scale: Tensor | None, bias: Tensor | None, residual: Tensor
-) -> Tensor:
-    return residual + linear(x, weight, weight_scale, bias)

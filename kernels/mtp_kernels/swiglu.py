@@ -1,11 +1,12 @@
 """The first half of the MLP: RMSNorm, the gate and up projections, and SwiGLU."""
 
+from collections.abc import Sequence
+
 import torch.nn.functional as F
 from torch import Tensor
 
-from mtp_kernels.backend import Backend, resolve_backend
-from mtp_kernels.stacking import unstack
-from mtp_kernels.torch_linear import linear
+from mtp_kernels.backend import Backend, Path, resolve_backend
+from mtp_kernels.settings import Norm
 from mtp_kernels.torch_norm import rms_norm
 from mtp_kernels.validation import (
     check_activations,
@@ -15,6 +16,7 @@ from mtp_kernels.validation import (
     check_scale,
     check_tensor,
 )
+from mtp_kernels.weight import Weight, by_kind, weights_of
 
 
 def norm_swiglu(
@@ -50,36 +52,21 @@ def norm_swiglu(
         width //= 2
     check_scale(weight_scale, weight, 2 * width)
 
-    if up_weight is None:
-        weight, up_weight = weight.chunk(2)
-        bias, up_bias = unstack(bias, (width, width))
-    gate_scale, up_scale = unstack(weight_scale, (width, width))
+    path = resolve_backend(backend, x, gain, weight, up_weight, weight_scale, bias, up_bias)
+    weights = weights_of((weight, up_weight), (bias, up_bias), weight_scale, (width, width))
+    return run(path, x, Norm(gain, eps), weights)
 
-    tensors = (x, gain, weight, up_weight, gate_scale, up_scale, bias, up_bias)
-    path = resolve_backend(backend, *tensors)
+
+def run(path: Path, x: Tensor, norm: Norm, weights: Sequence[Weight]) -> Tensor:
+    """`weights` are the gate's and the up projection's."""
     if path == "torch":
-        return _reference(*tensors, eps)
+        normed = rms_norm(x, *norm)
+        return F.silu(weights[0].multiply(normed)) * weights[1].multiply(normed)
     if path == "cpu":
-        from mtp_kernels.cpu_ops.swiglu import run
+        from mtp_kernels.cpu_ops import calls
 
-        return run(*tensors, eps)
+        return calls.swiglu(x, norm, weights)
     from mtp_kernels.triton_ops.swiglu import operation
 
-    out: Tensor = operation(*tensors, eps)
+    out: Tensor = operation(x, norm.gain, *by_kind(weights), norm.eps)
     return out
-
-
-def _reference(
-    x: Tensor,
-    gain: Tensor,
-    gate_weight: Tensor,
-    up_weight: Tensor,
-    gate_scale: Tensor | None,
-    up_scale: Tensor | None,
-    gate_bias: Tensor | None,
-    up_bias: Tensor | None,
-    eps: float,
-) -> Tensor:
-    normed = rms_norm(x, gain, eps)
-    gate = linear(normed, gate_weight, gate_scale, gate_bias)
-    return F.silu(gate) * linear(normed, up_weight, up_scale, up_bias)

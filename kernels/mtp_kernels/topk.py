@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from mtp_kernels.backend import Backend, resolve_backend
-from mtp_kernels.torch_linear import linear
+from mtp_kernels.backend import Backend, Path, resolve_backend
+from mtp_kernels.settings import Norm, Ranking
 from mtp_kernels.torch_norm import rms_norm
 from mtp_kernels.validation import (
     check_activations,
@@ -14,6 +14,7 @@ from mtp_kernels.validation import (
     check_tensor,
     check_weight,
 )
+from mtp_kernels.weight import Weight
 
 MAX_K = 8
 
@@ -56,36 +57,32 @@ def norm_topk(
     if not 0 < temperature < math.inf:
         raise ValueError(f"temperature must be positive and finite, got {temperature}")
 
-    tensors = (x, gain, weight, weight_scale, token_ids, noise)
-    settings = (eps, k, logit_scale, logit_cap, temperature)
-    path = resolve_backend(backend, *tensors)
-    if path == "torch":
-        return _reference(*tensors, *settings)
-    if path == "cpu":
-        from mtp_kernels.cpu_ops.topk import run
+    path = resolve_backend(backend, x, gain, weight, weight_scale, token_ids, noise)
+    ranking = Ranking(k, logit_scale, logit_cap, temperature, token_ids)
+    return run(path, x, Norm(gain, eps), Weight(weight, weight_scale), ranking, noise)
 
-        return run(*tensors, *settings)
+
+def run(
+    path: Path, x: Tensor, norm: Norm, weight: Weight, ranking: Ranking, noise: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    if path == "torch":
+        return _reference(rms_norm(x, *norm), weight, ranking, noise)
+    if path == "cpu":
+        from mtp_kernels.cpu_ops import calls
+
+        return calls.topk(x, norm, weight, ranking, noise)
     from mtp_kernels.triton_ops.topk import operation
 
-    out: tuple[Tensor, Tensor, Tensor] = operation(*tensors, *settings)
+    tensors = x, norm.gain, *weight.tensors[:2], ranking.token_ids, noise
+    out: tuple[Tensor, Tensor, Tensor] = operation(*tensors, norm.eps, *ranking[:4])
     return out
 
 
 def _reference(
-    x: Tensor,
-    gain: Tensor | None,
-    weight: Tensor,
-    weight_scale: Tensor | None,
-    token_ids: Tensor | None,
-    noise: Tensor | None,
-    eps: float,
-    k: int,
-    logit_scale: float,
-    logit_cap: float | None,
-    temperature: float,
+    normed: Tensor, weight: Weight, ranking: Ranking, noise: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    normed = rms_norm(x, gain, eps)
-    scores = linear(normed, weight, weight_scale).float()
+    k, logit_scale, logit_cap, temperature, token_ids = ranking
+    scores = weight.multiply(normed).float()
     if logit_scale != 1:
         scores = scores * logit_scale
     finite = scores.sum(-1, keepdim=True).isfinite()

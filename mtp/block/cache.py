@@ -1,28 +1,14 @@
-"""The keys and values of decoder blocks, and where new tokens stand among them."""
+"""The keys and values of decoder blocks."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mtp.block.rope import Rope
 
+_NARROWEST = 16  # The CPU kernels read a whole vector of a head, and need zeros after it.
 _BUCKET = 256  # Capacities are multiples of this, so that calls can share graphs.
-
-
-class Placement(NamedTuple):
-    """The first three are int64 [batch, seq]. In a plain text they are equal."""
-
-    slots: Tensor  # where a token is written, or -1 for nowhere
-    positions: Tensor  # for RoPE
-    indices: Tensor  # in the row's text, or -1 at padding: a token sees no verified slot past it
-    verified: Tensor | None = None  # [batch]: the slots that hold text; by default, all
-    mask: Tensor | None = None  # [batch, seq, drafts]: which later slots a token sees
-
-    @classmethod
-    def of_text(cls, indices: Tensor) -> "Placement":
-        return cls(indices, indices, indices)
 
 
 class KeyValueCache:
@@ -47,7 +33,8 @@ class KeyValueCache:
         """Make room for `slots` entries in each row, and for as many positions or `positions`."""
         if slots > self.capacity:
             old, capacity = self.entries, _grown(self.capacity, slots)
-            self.entries = old.new_empty(*old.shape[:4], capacity, old.shape[5])
+            allocate = old.new_zeros if (size := old.shape[5]) < _NARROWEST else old.new_empty
+            self.entries = allocate(*old.shape[:4], capacity, max(size, _NARROWEST))[..., :size]
             self.entries[..., : old.shape[4], :] = old
             self.layers = [(keys, values) for keys, values in self.entries]
             self.version += 1

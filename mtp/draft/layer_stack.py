@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 import torch.nn.functional as F
 from torch import Tensor
 
-from mtp.block.cache import KeyValueCache, Placement
+from mtp.block.cache import KeyValueCache
 from mtp_kernels import cache_attention
 from mtp_kernels.backend import Path
+from mtp_kernels.settings import Placement
 
 if TYPE_CHECKING:
     from mtp.head.transformers_layer import TransformersLayer

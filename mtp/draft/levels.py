@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mtp.block.cache import Placement
 from mtp.block.graphs import Graphs, Tensors, bucket
 from mtp.draft.step import Picks, Step
+from mtp_kernels.settings import Placement
 
 MAX_GRAPHED_ENTRIES = 16
 _FEW_ENTRIES = 6  # Up to this many cost no more than one does.

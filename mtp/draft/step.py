@@ -3,19 +3,20 @@
 from typing import NamedTuple, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from mtp.block.cache import KeyValueCache, Placement
-from mtp.block.graphs import Capture, Graphs
-from mtp.block.stack import Stack, make_stack
+from mtp.block.cache import KeyValueCache
+from mtp.block.forward import CacheAttention, decoder_block
+from mtp.block.graphs import Capture, Graphs, Tensors
+from mtp.block.runner import runner_for
 from mtp.block.weights import BlockWeights
 from mtp.draft.layer_stack import LayerStack
-from mtp.head.draft_weights import DraftWeights, LayerWeights
+from mtp.head.draft_weights import DraftWeights
 from mtp.head.layer import undo_norm
 from mtp.head.module import Head
-from mtp_kernels import norm_concat_linear, norm_topk
 from mtp_kernels.backend import Path, resolve_backend
+from mtp_kernels.ops import Ops
+from mtp_kernels.settings import Norm, Placement, Ranking
 from mtp_kernels.torch_norm import rms_norm
 
 _DESCRIPTIONS = {"triton": "Triton kernels", "cpu": "compiled kernels", "torch": "torch operations"}
@@ -47,7 +48,7 @@ class Step(Protocol):
         """Turn the base's states into those that the first layer takes."""
 
     def forward(self, layer: int, tokens: Tensor, hidden: Tensor, placement: Placement) -> Tensor:
-        """Write entries [batch, seq] to a layer's cache, and return its block's results."""
+        """Write entries [batch, seq] to a layer's cache. The block's results last for one step."""
 
     def store(self, layer: int, tokens: Tensor, hidden: Tensor, placement: Placement) -> None:
         """Only write them."""
@@ -81,8 +82,8 @@ class FusedStep:
         self._caches = [
             KeyValueCache(1, batch, kv_heads, weights.rope, like, size) for _ in weights.layers
         ]
-        pairs = zip(weights.layers, self._caches, strict=True)
-        self._stacks = [_stack(layer, cache, path) for layer, cache in pairs]
+        self._runners = [runner_for(path, dtype, one, weights.tensors()) for one in self._caches]
+        self._final_norm = Norm(weights.final_gain, self._config.rms_norm_eps)
         self.layers, self.cache = len(weights.layers), self._caches[0]
         self.fits_a_graph = self._config.block_config is None
 
@@ -94,58 +95,48 @@ class FusedStep:
         return undo_norm(base_hidden.to(self.cache.entries.dtype), self._weights.base_gain)
 
     def forward(self, layer: int, tokens: Tensor, hidden: Tensor, placement: Placement) -> Tensor:
-        x = self._join(layer, tokens, hidden, placement.positions)
-        return self._stacks[layer].forward(x, placement)
+        return self._run(layer, tokens, hidden, placement, only_stores=False)
 
     def store(self, layer: int, tokens: Tensor, hidden: Tensor, placement: Placement) -> None:
-        if self._path == "cpu":  # Prompts of unlike lengths are mostly padding.
-            live = placement.indices >= 0
-            x = hidden.new_empty(hidden.shape, dtype=torch.float32)
-            x[live] = self._join(layer, tokens[live], hidden[live], placement.positions[live])
-        else:
-            x = self._join(layer, tokens, hidden, placement.positions)
-        self._stacks[layer].store(x, placement)
+        self._run(layer, tokens, hidden, placement, only_stores=True)
 
     def outputs(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self._weights.final_gain, self._config.rms_norm_eps)
+        return rms_norm(x, *self._final_norm)
 
     def pick(self, x: Tensor, k: int, temperature: float, noise: Tensor | None) -> Picks:
         weights, config = self._weights, self._config
-        (output,) = weights.output.weights
-        picked = norm_topk(
-            x,
-            weights.final_gain,
-            output,
-            config.rms_norm_eps,
-            min(k, output.shape[0]),
-            token_ids=weights.token_ids,
-            weight_scale=weights.output.scale,
-            logit_scale=config.logit_scale,
-            logit_cap=config.logit_cap,
-            temperature=temperature,
-            noise=None if noise is None else noise[:, None].expand(-1, x.shape[1], -1),
-            backend=self._path,
-        )
-        return Picks(*picked)
 
-    def _join(self, index: int, tokens: Tensor, hidden: Tensor, positions: Tensor) -> Tensor:
-        config, layer = self._config, self._weights.layers[index]
-        dtype: torch.dtype = self.cache.entries.dtype
-        embeds = config.scale_embeddings(F.embedding(tokens, self._weights.embeddings).to(dtype))
-        return norm_concat_linear(
-            embeds,
-            hidden.to(dtype),
-            layer.embed_gain,
-            layer.hidden_gain,
-            layer.projection.weights[0],
-            config.rms_norm_eps,
-            positions if config.zero_first_embedding else None,
-            self._path,
-            weight_scale=layer.projection.scale,
-        )
+        def rank(ops: Ops, x: Tensor, noise: Tensor | None = None) -> Tensors:
+            scaling = config.logit_scale, config.logit_cap, temperature
+            ranking = Ranking(min(k, weights.output.outputs), *scaling, weights.token_ids)
+            return ops.topk(x, self._final_norm, weights.output, ranking, noise)
 
+        inputs = (x,) if noise is None else (x, noise[:, None].expand(-1, x.shape[1], -1))
+        picked = self._runners[0].run(rank, (k, temperature, len(inputs)), inputs)
+        return Picks(*(map(torch.clone, picked) if self._path == "cpu" else picked))
 
-def _stack(layer: LayerWeights, cache: KeyValueCache, path: Path) -> Stack:
-    if isinstance(layer.block, BlockWeights):
-        return make_stack([layer.block], cache, path)
-    return LayerStack(layer.block, cache, path)
+    def _run(
+        self, index: int, tokens: Tensor, hidden: Tensor, placement: Placement, only_stores: bool
+    ) -> Tensor:
+        config, layer, cache = self._config, self._weights.layers[index], self._caches[index]
+
+        def step(ops: Ops, tokens: Tensor, hidden: Tensor) -> Tensors:
+            embeds = ops.embed(tokens, self._weights.embeddings, config.embedding_scale)
+            x = ops.concat(
+                embeds, hidden, layer.norms, layer.projection, config.zero_first_embedding
+            )
+            if not isinstance(layer.block, BlockWeights):
+                return (x,)
+            attention = CacheAttention(cache, 0)
+            if only_stores:
+                return (attention.store(ops, layer.block, x),)
+            return (decoder_block(ops, layer.block, attention, x),)
+
+        inputs = tokens, hidden.to(cache.entries.dtype)
+        (x,) = self._runners[index].run(step, only_stores, inputs, placement)
+        if isinstance(layer.block, BlockWeights):
+            return x
+        stack = LayerStack(layer.block, cache, self._path)
+        if only_stores:
+            stack.store(x, placement)
+        return x if only_stores else stack.forward(x, placement)

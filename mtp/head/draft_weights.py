@@ -1,30 +1,43 @@
 """The weights that drafting reads: the head's own, or smaller copies of them."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from mtp.block.rope import Rope
-from mtp.block.weights import BlockWeights, Projection
+from mtp.block.weights import BlockWeights
 from mtp.head.config import HeadConfig
 from mtp.head.layer import HeadLayer
 from mtp.head.rope import rope_of
 from mtp_kernels import quantize_rows
+from mtp_kernels.compact import CompactTensor, stored
+from mtp_kernels.quantized import QuantizedTensor
+from mtp_kernels.settings import Norm
+from mtp_kernels.weight import Weight
 
 if TYPE_CHECKING:
-    from mtp.head.module import Head
     from mtp.head.transformers_layer import TransformersLayer
 
 _PIECE_ROWS = 2048
 
 
+class HeadParts(NamedTuple):
+    config: HeadConfig
+    layers: Sequence[HeadLayer]
+    final_gain: Tensor
+    base_gain: Tensor | None
+    embeddings: Tensor
+    output: Tensor
+    draft_vocab: Tensor | None
+
+
 @dataclass(frozen=True)
 class LayerWeights:
-    embed_gain: Tensor
-    hidden_gain: Tensor
-    projection: Projection
+    norms: tuple[Norm, Norm]  # of the embedding and of the state
+    projection: Weight
     block: "BlockWeights | TransformersLayer"
 
 
@@ -38,27 +51,34 @@ class DraftWeights:
     embeddings: Tensor
     layers: list[LayerWeights]
     final_gain: Tensor | None
-    output: Projection  # the rows of the output matrix that the head drafts from
+    output: Weight  # the rows of the output matrix that the head drafts from
     token_ids: Tensor | None  # of those rows, unless they are all
 
+    def tensors(self) -> Iterator[Tensor | None]:
+        yield from (self.embeddings, self.final_gain, *self.output[:3], self.token_ids)
+        for layer in self.layers:
+            yield from (*(norm.gain for norm in layer.norms), *layer.projection[:3])
+            if isinstance(layer.block, BlockWeights):
+                yield from layer.block.tensors()
 
-def prepare_weights(head: "Head") -> DraftWeights:
+
+def prepare_weights(head: HeadParts) -> DraftWeights:
     config, rope = head.config, rope_of(head.config)
     return DraftWeights(
         config=config,
         dtype=head.final_gain.dtype,
         rope=rope,
-        cache_shape=_cache_shape(head.layer_at(0), rope),
+        cache_shape=_cache_shape(head.layers[0], rope),
         base_gain=head.base_gain,
         embeddings=head.embeddings,
-        layers=[_layer(head.layer_at(index), config) for index in range(len(head.layers))],
-        final_gain=config.gain(head.final_gain) if config.final_norm else None,
+        layers=[_layer(layer, config) for layer in head.layers],
+        final_gain=_gain(config, head.final_gain) if config.final_norm else None,
         output=_output(head),
         token_ids=head.draft_vocab,
     )
 
 
-def state_of(head: "Head") -> object:
+def state_of(head: HeadParts) -> object:
     """Return a value that changes when `prepare_weights` would give something else.
 
     Writes under inference mode, or through `.data`, count no version. So what drafting copies is
@@ -67,16 +87,22 @@ def state_of(head: "Head") -> object:
     """
     config = head.config
     copied: list[Tensor] = [head.final_gain]
-    for layer in map(head.layer_at, range(len(head.layers))):
-        for name, own in layer.named_parameters(recurse=False):
+    for layer in head.layers:
+        for name, weight in layer.named_parameters(recurse=False):
             is_copy = config.draft_int8 or (name == "qkv" and config.attention_gate)
-            copied += [own] if own.ndim == 1 else [own[0], own.sum(1)] if is_copy else []
-    if (ids := head.draft_vocab) is not None:
-        copied += [ids, head.output[ids[0]], head.output[ids, 0]]
-    elif config.draft_int8:
-        copied += [head.output[0], head.output[:, 0]]
+            copied += (
+                [weight] if weight.ndim == 1 else [weight[0], weight.sum(1)] if is_copy else []
+            )
+    ids, output = head.draft_vocab, head.output
+    copied += [] if ids is None else [ids]
+    if not isinstance(output, CompactTensor):  # That is read-only.
+        if ids is not None:
+            copied += [output[ids[0]], output[ids, 0]]
+        elif config.draft_int8:
+            copied += [output[0], output[:, 0]]
     values = torch.cat([part.float() for part in copied]).cpu().numpy().tobytes()
-    tensors = [*head.parameters(), *head.buffers()]
+    own = (t for layer in head.layers for t in (*layer.parameters(), *layer.buffers()))
+    tensors = [stored(t) for t in (*own, *head[2:]) if t is not None]
     versions = [(t.data_ptr(), t.dtype, 0 if t.is_inference() else t._version) for t in tensors]
     return config, versions, values
 
@@ -91,48 +117,54 @@ def _cache_shape(layer: HeadLayer, rope: Rope) -> tuple[int, int]:
 
 
 def _layer(layer: HeadLayer, config: HeadConfig) -> LayerWeights:
-    gains = config.gain(layer.embed_gain), config.gain(layer.hidden_gain)
+    norms = _norm(config, layer.embed_gain), _norm(config, layer.hidden_gain)
     is_fused = config.block_config is None
     block = _block(layer, config) if is_fused else cast("TransformersLayer", layer)
-    return LayerWeights(*gains, _projection(config, (layer.projection,)), block)
+    return LayerWeights(norms, _weight(config, layer.projection), block)
 
 
 def _block(layer: HeadLayer, config: HeadConfig) -> BlockWeights:
-    weights = layer.split_qkv(layer.qkv)
-    biases = () if layer.qkv_bias is None else layer.split_qkv(layer.qkv_bias)
+    parts = layer.split_qkv(layer.qkv)
+    biases = [None] * len(parts) if layer.qkv_bias is None else layer.split_qkv(layer.qkv_bias)
+    q, k, v, *gates = (_weight(config, *pair) for pair in zip(parts, biases, strict=True))
     return BlockWeights(
-        attention_gain=config.gain(layer.attention_gain),
-        qkv=_projection(config, weights[:3], biases[:3]),
-        query_gain=None if layer.query_gain is None else config.gain(layer.query_gain),
-        key_gain=None if layer.key_gain is None else config.gain(layer.key_gain),
-        attention_gate=_projection(config, weights[3:], biases[3:]) if weights[3:] else None,
-        attention_out=_projection(config, (layer.attention_out,)),
-        mlp_gain=config.gain(layer.mlp_gain),
-        gate_up=_projection(config, layer.gate_up.chunk(2)),
-        down=_projection(config, (layer.down,)),
-        eps=config.rms_norm_eps,
+        attention_norm=_norm(config, layer.attention_gain),
+        qkv=(q, k, v),
+        query_gain=_gain(config, layer.query_gain),
+        key_gain=_gain(config, layer.key_gain),
+        attention_gate=gates[0] if gates else None,
+        attention_out=_weight(config, layer.attention_out),
+        mlp_norm=_norm(config, layer.mlp_gain),
+        gate_up=tuple(_weight(config, half) for half in layer.gate_up.chunk(2)),
+        down=_weight(config, layer.down),
         interleaved=config.rope_interleaved,
     )
 
 
-def _projection(
-    config: HeadConfig, weights: tuple[Tensor, ...], biases: tuple[Tensor | None, ...] = ()
-) -> Projection:
-    biases = biases or (None,) * len(weights)
-    if not config.draft_int8:
-        return Projection(weights, biases)
-    values, scales = zip(*map(quantize_rows, weights), strict=True)
-    return Projection(values, biases, torch.cat(scales))
+def _gain(config: HeadConfig, gain: Tensor | None) -> Tensor | None:
+    return None if gain is None else config.gain(gain.detach())
 
 
-def _output(head: "Head") -> Projection:
-    ids = head.draft_vocab
-    if not head.config.draft_int8:
-        return Projection((head.output if ids is None else head.output[ids],), (None,))
+def _norm(config: HeadConfig, gain: Tensor) -> Norm:
+    return Norm(_gain(config, gain), config.rms_norm_eps)
+
+
+def _weight(config: HeadConfig, matrix: Tensor, bias: Tensor | None = None) -> Weight:
+    """Detached, it keeps a graph's memory alive even if the parameter is given another."""
+    data, scale = quantize_rows(matrix) if config.draft_int8 else (matrix.detach(), None)
+    return Weight(data, scale, bias)
+
+
+def _output(head: HeadParts) -> Weight:
+    ids, output = head.draft_vocab, head.output
+    if isinstance(output, QuantizedTensor) or not head.config.draft_int8:
+        if ids is None:
+            return Weight(output)
+        return Weight(output.select_rows(ids) if isinstance(output, CompactTensor) else output[ids])
     if ids is None:
-        ids = torch.arange(len(head.output), device=head.output.device)
+        ids = torch.arange(len(output), device=output.device)
     pieces = ids.split(_PIECE_ROWS)
     # What all rows have in common shifts every logit alike, and would use up int8's range.
-    common = head.output[pieces[0]].float().mean(0) if head.config.logit_cap is None else 0.0
-    values, scales = zip(*(quantize_rows(head.output[p] - common) for p in pieces), strict=True)
-    return Projection((torch.cat(values),), (None,), torch.cat(scales))
+    common = output[pieces[0]].float().mean(0) if head.config.logit_cap is None else 0.0
+    values, scales = zip(*(quantize_rows(output[p] - common) for p in pieces), strict=True)
+    return Weight(torch.cat(values), torch.cat(scales))

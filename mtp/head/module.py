@@ -11,13 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mtp.head.config import HeadConfig
-from mtp.head.draft_weights import DraftWeights, prepare_weights, state_of
+from mtp.head.draft_weights import DraftWeights, HeadParts, prepare_weights, state_of
 from mtp.head.folder import write_folder
 from mtp.head.layer import HeadLayer, undo_norm
 from mtp.head.rope import rope_of
 from mtp.head.sharing import push_head
 from mtp.head.vocabulary import is_draft_vocab
+from mtp_kernels import norm_linear
 from mtp_kernels.backend import Backend
+from mtp_kernels.compact import CompactTensor
 from mtp_kernels.torch_norm import rms_norm
 
 
@@ -135,6 +137,8 @@ class Head(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         """Map the head's output [..., H] to logits over the whole vocabulary."""
         self._follow()
+        if isinstance(self.output, CompactTensor):
+            return self.config.scale_logits(norm_linear(hidden, None, self.output, 0.0)[1])
         return self.config.scale_logits(F.linear(hidden, self.output))
 
     def set_draft_vocab(self, token_ids: Tensor | Sequence[int] | None) -> None:
@@ -195,9 +199,12 @@ class Head(nn.Module):
     def draft_weights(self) -> DraftWeights:
         """Return what drafting reads, prepared again only if the head has changed."""
         self._follow()
-        state, known = state_of(self), self._prepared
+        layers = [self.layer_at(index) for index in range(len(self.layers))]
+        shared = self.base_gain, self.embeddings, self.output, self.draft_vocab
+        parts = HeadParts(self.config, layers, self.final_gain, *shared)
+        state, known = state_of(parts), self._prepared
         if known is None or known[0] != state:
-            known = self._prepared = (state, prepare_weights(self))
+            known = self._prepared = (state, prepare_weights(parts))
         return known[1]
 
     def layer_at(self, index: int) -> HeadLayer:

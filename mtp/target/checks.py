@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
 from mtp.errors import first_line
+from mtp.model.linear import is_quantized
 from mtp.target.interface import Target, Tree, UndraftableError
 from mtp.target.prompts import PromptBatch
 from mtp.target.runner import cache_name, input_device
@@ -25,6 +26,7 @@ _STEPS = 5
 # The relative error in logits that rounding explains, through some tens of layers.
 _TOLERANCES = {torch.bfloat16: 0.12, torch.float16: 0.03}
 _FP32_TOLERANCE = 1e-3
+_QUANTIZED_TOLERANCE = 0.08
 
 
 class NoReferenceError(UndraftableError):
@@ -37,7 +39,8 @@ def tolerance(base: PreTrainedModel) -> float:
         dtype = torch.get_autocast_dtype(kind)
     elif kind == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
         dtype = dtype if dtype.itemsize == 2 else torch.float16
-    return _TOLERANCES.get(dtype, _FP32_TOLERANCE)
+    least = _QUANTIZED_TOLERANCE if kind == "cpu" and is_quantized(base) else _FP32_TOLERANCE
+    return max(_TOLERANCES.get(dtype, 0), least)
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

@@ -9,14 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache
 
-from mtp.block.cache import KeyValueCache, Placement
+from mtp.block.cache import KeyValueCache
+from mtp.block.forward import CacheAttention, decoder_block
 from mtp.block.graphs import Graphs, Tensors, bucket
-from mtp.block.stack import make_stack
+from mtp.block.runner import runner_for
 from mtp.target.interface import Reading, Tree
 from mtp.target.prompts import PromptBatch
 from mtp.target.weights import BaseWeights
-from mtp_kernels import norm_linear
+from mtp_kernels.addresses import Addresses
 from mtp_kernels.backend import Path
+from mtp_kernels.ops import Ops
+from mtp_kernels.settings import Placement
 from mtp_kernels.torch_norm import rms_norm
 
 # Of a prompt at a time. On a CPU, few enough for the activations to stay in its caches.
@@ -32,7 +35,6 @@ class Workspace:
 
     cache: KeyValueCache
     graphs: Graphs | None
-    may_round: bool
 
 
 class FusedTarget:
@@ -54,12 +56,12 @@ class FusedTarget:
         """If it `is_continued`, the prompt's cache was filled from this workspace."""
         self._is_continued = is_continued
         assert prompt.positions is not None
-        self._weights, self._path, self._prompt = weights, path, prompt
+        self._weights, self._prompt = weights, prompt
         self._cache, self._graphs = workspace.cache, workspace.graphs
-        self._may_round = workspace.may_round and path == "cpu"
-        self._stack = make_stack(weights.blocks, self._cache, path, self._may_round)
+        self._runner = runner_for(path, weights.embeddings.dtype, self._cache, weights.tensors())
+        self._graphed = Addresses(weights.tensors() if self._graphs else ())
         self.skips_padding = path == "cpu" and self._graphs is None
-        self._device, self._dtype = self._cache.entries.device, self._cache.entries.dtype
+        self._device = self._cache.entries.device
         self._positions = prompt.positions.cpu().long()
         self._lengths: list[int] = prompt.mask.sum(1).tolist()
         ends = zip(self._positions[:, -1].tolist(), self._lengths, strict=True)
@@ -78,8 +80,8 @@ class FusedTarget:
         self._take_cached()
         texts = self._read_distinct_prompts()
         _, logits = self._project(torch.stack([x[-1:] for x in texts]))
-        states = (rms_norm(x, weights.final_gain, weights.blocks[0].eps) for x in texts)
-        readings, entries = list(map(Reading, logits, states)), self._cache.entries
+        states = (rms_norm(x, *weights.final_norm) for x in texts)
+        readings, entries = list(map(Reading, logits.clone(), states)), self._cache.entries
         for row, length in enumerate(self._lengths):
             if copy := row % copies:
                 entries[:, :, row, :, :length] = entries[:, :, row - copy, :, :length]
@@ -88,6 +90,8 @@ class FusedTarget:
     @torch.inference_mode()
     def verify(self, trees: Sequence[Tree]) -> list[Reading]:
         counts = [len(tree.tokens) for tree in trees]
+        if self._graphed.have_moved():
+            self._graphs = None
         graphs = self._graphs if max(counts) <= _MAX_GRAPHED_WIDTH else None
         width = max(counts) if graphs is None else bucket(max(counts))
         self._reserve(width)
@@ -96,8 +100,11 @@ class FusedTarget:
             states, logits = graphs.run(self._graphed_pass, (table,))
             return [Reading(logits[row, :n], states[row, :n]) for row, n in enumerate(counts)]
         x = self._layers(table.to(self._device, non_blocking=True))
-        states, logits = self._project(torch.cat([x[row, :n] for row, n in enumerate(counts)]))
-        return list(map(Reading, logits.split_with_sizes(counts), states.split_with_sizes(counts)))
+        if min(counts) == width:
+            return list(map(Reading, *self._project(x)[::-1]))
+        x = torch.cat([x[row : row + 1, :n] for row, n in enumerate(counts)], 1)
+        parts = (rows[0].split_with_sizes(counts) for rows in self._project(x)[::-1])
+        return list(map(Reading, *parts))
 
     @torch.inference_mode()
     def keep(self, paths: Sequence[Sequence[int]], stale: Sequence[int]) -> None:
@@ -157,10 +164,11 @@ class FusedTarget:
         computed = batch // prompt.copies if self.skips_padding else batch
         step = min(max(tokens // computed, 16), prompt.chunk or tokens)
         inputs, pieces = prompt.inputs.to(self._device), []
+        inputs = inputs.to(self._runner.dtype) if inputs.ndim == 3 else inputs
         rows = torch.arange(batch, device=self._device)[:, None]
         for piece in table.to(self._device).chunk(-(-table.shape[2] // step), dim=2):
-            x = self._stack.forward(self._embed(inputs[rows, piece[0]]), Placement(*piece[1:]))
-            pieces.append(x[:: prompt.copies])
+            x = self._forward(inputs[rows, piece[0]], Placement(*piece[1:]))
+            pieces.append(x[:: prompt.copies].clone())
         pairs = zip(torch.cat(pieces, 1), skipped[:: prompt.copies], strict=True)
         return [x[: width - count] for x, count in pairs]
 
@@ -173,29 +181,36 @@ class FusedTarget:
         ]
         return table + [[0, -1, 0, -1, length, *[0] * width]] * (width - len(table))
 
-    def _embed(self, inputs: Tensor) -> Tensor:
-        embeds = inputs if inputs.ndim == 3 else F.embedding(inputs, self._weights.embeddings)
-        return embeds.to(self._dtype)
-
     def _layers(self, table: Tensor) -> Tensor:
         tokens, slots, positions, indices, verified = table[..., :_COLUMNS].unbind(2)
         placement = Placement(
             slots, positions, indices, verified[:, 0], table[..., _COLUMNS:].bool()
         )
-        return self._stack.forward(self._embed(tokens), placement)
+        return self._forward(tokens, placement)
 
-    def _project(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        weights = self._weights
-        (output,), (bias,), eps = (
-            weights.output.weights,
-            weights.output.biases,
-            weights.blocks[0].eps,
-        )
-        if self._may_round:
-            from mtp_kernels.cpu_ops import linear  # Needs Numba, which a GPU machine may lack.
+    def _forward(self, inputs: Tensor, placement: Placement) -> Tensor:
+        """Run token ids or embeddings through every block."""
+        weights, are_ids = self._weights, inputs.ndim == 2
+        if are_ids and inputs.is_cpu:  # As torch's own lookup would.
+            ids = inputs.numpy()
+            if not 0 <= ids.min() <= ids.max() < len(weights.embeddings):
+                raise IndexError(f"token ids must be from 0 to {len(weights.embeddings) - 1}")
 
-            return linear.run(x, weights.final_gain, output, None, bias, eps, may_round=True)
-        return norm_linear(x, weights.final_gain, output, eps, bias=bias, backend=self._path)
+        def blocks(ops: Ops, x: Tensor) -> Tensors:
+            x = ops.embed(x, weights.embeddings) if are_ids else x
+            for layer, block in enumerate(weights.blocks):
+                x = decoder_block(ops, block, CacheAttention(self._cache, layer), x)
+            return (x,)
+
+        return self._runner.run(blocks, are_ids, (inputs,), placement)[0]
+
+    def _project(self, x: Tensor) -> Tensors:
+        """Return the final states and the logits."""
+
+        def project(ops: Ops, x: Tensor) -> Tensors:
+            return ops.linear(x, self._weights.final_norm, self._weights.output)
+
+        return self._runner.run(project, "logits", (x,))
 
     def _graphed_pass(self, table: Tensor) -> Tensors:
         return self._project(self._layers(table))

@@ -34,13 +34,13 @@ class Targets:
     """Makes one base's targets, and remembers its checks and graphs, but none of its weights."""
 
     def __init__(
-        self, path: Path | None = None, capture: Capture | None = None, may_round: bool = False
+        self, path: Path | None = None, capture: Capture | None = None, takes_bf16: bool = False
     ) -> None:
         """By default, the kernels and the graphs are those of the base's device.
 
-        `may_round` is for text that needn't equal fp32's: see `make_stack`.
+        `takes_bf16` is for text that needn't equal fp32's: see `Weight`.
         """
-        self._path, self._capture, self._may_round = path, capture, may_round
+        self._path, self._capture, self._takes_bf16 = path, capture, takes_bf16
         self._failures: dict[Hashable, str | None] = {}
         self._verdicts, self._spare = Verdicts(), Spare[Workspace]()
 
@@ -85,7 +85,7 @@ class Targets:
 
     @torch.inference_mode()
     def _fusion(self, base: PreTrainedModel) -> _Fusion:
-        weights = read_weights(base)
+        weights = read_weights(base, self._takes_bf16)
         device = weights.embeddings.device
         if device.type not in ("cpu", "cuda"):
             raise NotFusableError(f"it has no kernels for {device.type}")
@@ -123,18 +123,22 @@ class Targets:
         return failure
 
     def _workspace(self, fusion: _Fusion, rope: Rope, batch: int) -> Workspace:
-        weights, like = fusion.weights, fusion.weights.final_gain
-        like = like.float() if fusion.path == "cpu" else like
+        weights, like = fusion.weights, fusion.weights.embeddings.new_empty(0)
+        if fusion.path == "cpu":
+            from mtp_kernels.cpu_ops.processor import CONVERTS_FP16  # A GPU machine may lack Numba.
+
+            # In fp32, a few thousand tokens would outweigh a quantised model itself.
+            like = like.half() if weights.is_quantized and CONVERTS_FP16 else like.float()
         cache = KeyValueCache(len(weights.blocks), batch, weights.kv_heads, rope, like)
         capture = self._capture or capture_for(like.device)
-        return Workspace(cache, capture and Graphs(capture, cache), self._may_round)
+        return Workspace(cache, capture and Graphs(capture, cache))
 
 
 def _check_prompt(weights: BaseWeights, prompt: PromptBatch) -> None:
     mask, positions = prompt.mask, prompt.positions
-    if prompt.inputs.shape[2:] not in ((), weights.final_gain.shape):
+    if prompt.inputs.shape[2:] not in ((), weights.embeddings.shape[1:]):
         raise ValueError(
-            f"inputs_embeds must be [batch, seq, {len(weights.final_gain)}] for this base, got "
+            f"inputs_embeds must be [batch, seq, {weights.embeddings.shape[1]}] for this base, got "
             f"{list(prompt.inputs.shape)}"
         )
     if prompt.cached:

@@ -4,6 +4,7 @@ import inspect
 import re
 import sys
 from functools import cache, partial
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -72,7 +73,7 @@ class StockCode:
         if not self._home:
             raise NotFusableError(f"{type(base).__name__} isn't of a family that has one")
         self.family: Family = homes[self._home]
-        self._base = base
+        self._base, self.hub_kernels = base, set[object]()
         if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
             raise NotFusableError("a hook is registered for every module")
         for name, home in _HELPERS.items():
@@ -93,7 +94,13 @@ class StockCode:
         actual: Any = type(module)
         if _origin(actual.forward) != (home, f"{name}.forward"):
             raise self.refusal(module, f"is a {actual.__name__} that doesn't run {name}'s code")
-        if "forward" in vars(module) or not _origin(actual.__call__)[0].startswith(LIBRARIES):
+        # On a GPU, transformers gives some layers a kernel from the hub. It is meant to compute the
+        # same, and the first-use check tells if it does.
+        own = vars(module).get("forward")
+        if "_kernel_repo" in vars(module) and isinstance(own, MethodType):
+            self.hub_kernels.add(own.__func__)
+            own = None
+        if own is not None or not _origin(actual.__call__)[0].startswith(LIBRARIES):
             raise self.refusal(module, "has had its forward replaced")
         if foreign_hooks(module):
             raise self.refusal(module, "has a hook")

@@ -1,7 +1,7 @@
 """Finding a base's weights, where they lie, if it computes exactly what our block does."""
 
 import copy
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,15 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, activations
 
 from mtp.block.rope import Rope
-from mtp.block.weights import BlockWeights, Projection
+from mtp.block.weights import BlockWeights
+from mtp.model.linear import QuantizedLinear
 from mtp.target.layers import UNLIMITED
 from mtp.target.runner import attention_windows, context_length
 from mtp.target.stock import NotFusableError, StockCode
+from mtp_kernels.compact import CompactTensor, stored
+from mtp_kernels.formats import Format
+from mtp_kernels.settings import Norm
+from mtp_kernels.weight import Weight
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _MAX_HEAD_DIM = 256
@@ -23,11 +28,12 @@ _MAX_HEAD_DIM = 256
 class BaseWeights:
     embeddings: Tensor
     blocks: list[BlockWeights]
-    final_gain: Tensor
-    output: Projection
+    final_norm: Norm
+    output: Weight
     rotary: Any  # the base's module
     kv_heads: int
     context: int
+    hub_kernels: Hashable  # that transformers has put in the place of the family's code
 
     @property
     def window(self) -> int:
@@ -39,30 +45,42 @@ class BaseWeights:
         rotary = self.rotary
         if rotary.rope_type in ("dynamic", "longrope"):  # These settle theirs at each call.
             rotary = copy.deepcopy(rotary)
-            rotary(self.final_gain, torch.tensor([[last_position]], device=self.final_gain.device))
+            like = self.embeddings.new_empty(0)
+            rotary(like, torch.tensor([[last_position]], device=like.device))
         return Rope(rotary.inv_freq.float(), float(rotary.attention_scaling))
 
+    @property
+    def is_quantized(self) -> bool:
+        weights = self.output, *(weight for block in self.blocks for weight in block.weights())
+        return any(isinstance(weight.format, Format) for weight in weights)
+
+    def tensors(self) -> Iterator[Tensor | None]:
+        yield from (self.embeddings, self.final_norm.gain, *self.output[:3])
+        for block in self.blocks:
+            yield from block.tensors()
+
     def describe(self) -> tuple[Hashable, Hashable]:
-        """Return all that decides which kernels run, and then the addresses that they read."""
-        own = self.embeddings, self.final_gain, *self.output.weights, *self.output.biases
-        tensors = [*own, *(tensor for block in self.blocks for tensor in block.tensors())]
-        shapes = tuple(None if tensor is None else tensor.shape for tensor in tensors)
-        settings = tuple((block.eps, block.interleaved, block.window) for block in self.blocks)
-        kind = self.embeddings.dtype, self.embeddings.device, self.kv_heads, shapes, settings
+        """Return all that the first-use check depends on, and then the addresses that it reads."""
+        tensors = [None if tensor is None else stored(tensor) for tensor in self.tensors()]
+        shapes = tuple(None if t is None else (t.shape, t.dtype) for t in tensors)
+        settings = tuple((block.interleaved, block.window) for block in self.blocks)
+        own = self.embeddings.dtype, self.embeddings.device, self.kv_heads, self.final_norm.eps
+        kind = own, shapes, settings, self.hub_kernels
         return kind, tuple(tensor.data_ptr() for tensor in tensors if tensor is not None)
 
 
-def read_weights(base: PreTrainedModel) -> BaseWeights:
-    """Raise `NotFusableError` for a base that may compute anything else."""
+def read_weights(base: PreTrainedModel, takes_bf16: bool = False) -> BaseWeights:
+    """Raise `NotFusableError` for a base that may compute anything else. See `Weight`."""
     try:
-        return _Reader(base).read()
+        return _Reader(base, takes_bf16).read()
     except AttributeError as error:  # A module was deleted, or transformers has renamed one.
         raise NotFusableError(f"the base lacks a part: {error}") from error
 
 
 class _Reader:
-    def __init__(self, base: PreTrainedModel) -> None:
+    def __init__(self, base: PreTrainedModel, takes_bf16: bool) -> None:
         self._code = code = StockCode(base)
+        self._takes_bf16 = takes_bf16
         self._base, self._family = code.expect(base, "ForCausalLM"), code.family
         self._model = code.expect(base.model, "Model")
         self._like: Tensor = code.expect(self._model.embed_tokens, nn.Embedding).weight
@@ -81,20 +99,21 @@ class _Reader:
         # The cache has its own idea of the windows, and forgets what lies outside those.
         if [block.window or UNLIMITED for block in blocks] != attention_windows(base):
             raise NotFusableError("the config's windows or layers disagree with the base's")
-        shapes = {tuple(weight.shape for weight in block.qkv.weights) for block in blocks}
+        shapes = {tuple(weight.outputs for weight in block.qkv) for block in blocks}
         if len(shapes) != 1:
             raise NotFusableError("the layers have different numbers of heads")
-        output, final_gain = self._projection(base.lm_head), self._gain(model.norm)
+        output, final_gain = self._weight(base.lm_head), self._gain(model.norm)
         if not output.has_sizes(self._hidden) or final_gain.shape != (self._hidden,):
             raise NotFusableError("the final norm or lm_head has an unusual shape")
         return BaseWeights(
             self._parameter(model.embed_tokens, "weight"),
             blocks,
-            final_gain,
+            Norm(final_gain, self._eps),
             output,
             self._rotary,
-            blocks[0].qkv.weights[1].shape[0] // self._head_dim,
+            blocks[0].qkv[1].outputs // self._head_dim,
             context_length(base),
+            frozenset(self._code.hub_kernels),
         )
 
     def _block(self, layer: Any, index: int, config: Any) -> BlockWeights:
@@ -104,8 +123,8 @@ class _Reader:
         is_torchs = isinstance(mlp.act_fn, nn.SiLU)
         code.expect(mlp.act_fn, nn.SiLU if is_torchs else activations.SiLUActivation)
         window, size = family.window(config, index), self._head_dim
-        qkv = self._projection(attention.q_proj, attention.k_proj, attention.v_proj)
-        group = qkv.weights[0].shape[0] / qkv.weights[1].shape[0]
+        qkv = tuple(map(self._weight, (attention.q_proj, attention.k_proj, attention.v_proj)))
+        group = qkv[0].outputs / qkv[1].outputs
         settings = ("head_dim", "scaling", "num_key_value_groups", "layer_idx", "is_causal")
         for name, usual in zip(settings, (size, size**-0.5, group, index, True), strict=True):
             if getattr(attention, name) != usual:
@@ -115,15 +134,14 @@ class _Reader:
         if attention.training and (attention.attention_dropout or layer.gradient_checkpointing):
             raise NotFusableError("the base is in training mode; call base.eval()")
         block = BlockWeights(
-            attention_gain=self._gain(layer.input_layernorm),
+            attention_norm=Norm(self._gain(layer.input_layernorm), self._eps),
             qkv=qkv,
             query_gain=self._gain(attention.q_norm) if family.head_norms else None,
             key_gain=self._gain(attention.k_norm) if family.head_norms else None,
-            attention_out=self._projection(attention.o_proj),
-            mlp_gain=self._gain(layer.post_attention_layernorm),
-            gate_up=self._projection(mlp.gate_proj, mlp.up_proj),
-            down=self._projection(mlp.down_proj),
-            eps=self._eps,
+            attention_out=self._weight(attention.o_proj),
+            mlp_norm=Norm(self._gain(layer.post_attention_layernorm), self._eps),
+            gate_up=(self._weight(mlp.gate_proj), self._weight(mlp.up_proj)),
+            down=self._weight(mlp.down_proj),
             interleaved=family.interleaved,
             window=window,
         )
@@ -136,15 +154,16 @@ class _Reader:
             raise self._code.refusal(norm, "has an epsilon of its own")
         return self._parameter(norm, "weight")
 
-    def _projection(self, *layers: Any) -> Projection:
-        weights = tuple(self._parameter(self._code.expect(x, nn.Linear), "weight") for x in layers)
-        biases = tuple(None if x.bias is None else self._parameter(x, "bias") for x in layers)
-        return Projection(weights, biases)
+    def _weight(self, layer: Any) -> Weight:
+        self._code.expect(layer, QuantizedLinear if type(layer) is QuantizedLinear else nn.Linear)
+        bias = None if layer.bias is None else self._parameter(layer, "bias")
+        return Weight(self._parameter(layer, "weight"), None, bias, self._takes_bf16)
 
     def _parameter(self, module: nn.Module, name: str) -> Tensor:
         # A parametrised module computes this attribute, and has no such parameter.
         tensor, like = module._parameters.get(name), self._like
-        if type(tensor) is not nn.Parameter or tensor.layout != torch.strided:
+        is_known = type(tensor) is nn.Parameter or isinstance(tensor, CompactTensor)
+        if tensor is None or not is_known or tensor.layout != torch.strided:
             raise self._code.refusal(module, f"has a {name} that isn't a plain parameter")
         if tensor.dtype != like.dtype or tensor.device != like.device or not tensor.is_contiguous():
             raise self._code.refusal(

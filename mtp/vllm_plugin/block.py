@@ -1,6 +1,7 @@
-"""A dense block on the fused operations, around vLLM's paged attention."""
+"""One rank's part of a dense block, around vLLM's paged attention."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +11,34 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention.attention import unified_kv_cache_update
 from vllm.model_executor.layers.rotary_embedding import get_rope
 
+from mtp.block.forward import decoder_block
+from mtp.block.weights import BlockWeights
 from mtp.head.config import HeadConfig
-from mtp.vllm_plugin.matrix import Matrix, Storage
+from mtp.vllm_plugin.storage import Storage
+from mtp_kernels.ops import EagerOps, Ops
+from mtp_kernels.settings import Norm
 from mtp_kernels.torch_norm import rms_norm
+from mtp_kernels.weight import Weight
+
+
+class ShardedOps(EagerOps):
+    """Each rank has some columns of the matrices that add to the stream."""
+
+    def add(self, stream: Tensor, x: Tensor, weight: Weight) -> Tensor:
+        is_first = get_tp_group().rank_in_group == 0
+        part = super().add(stream, x, weight) if is_first else self.linear(x, Norm(), weight)[1]
+        whole: Tensor = tensor_model_parallel_all_reduce(part)
+        return whole
+
+
+class PagedAttention(NamedTuple):
+    """The block's q, k, v and any gates are one matrix, and `function` takes it from there."""
+
+    function: Callable[[Tensor], Tensor]
+
+    def attend(self, ops: Ops, block: BlockWeights, x: Tensor) -> Tensor:
+        _, qkv = ops.linear(x, block.attention_norm, block.qkv[0])
+        return ops.call(self.function, qkv, block.attention_out.data.shape[1])
 
 
 class FusedBlock(nn.Module):
@@ -24,6 +50,9 @@ class FusedBlock(nn.Module):
         super().__init__()
         self.config, self.storage = config, storage
         self.rank, self.ranks = get_tp_group().rank_in_group, get_tp_group().world_size
+        self.ops = (
+            storage.ops if self.ranks == 1 else ShardedOps(storage.backend, storage.like.dtype)
+        )
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
         self.kv_parts = min(self.ranks, kv_heads)  # With more ranks than that, some share a head.
         if heads % self.ranks or max(self.ranks, kv_heads) % self.kv_parts:
@@ -56,20 +85,23 @@ class FusedBlock(nn.Module):
         storage, bias = self.storage, state.get("qkv_bias")
         out, down = state["attention_out"], state["down"]
         gains = {k: storage.put(self.config.gain(v)) for k, v in state.items() if "gain" in k}
-        self.attention_gain, self.mlp_gain = gains["attention_gain"], gains["mlp_gain"]
-        self.query_gain, self.key_gain = gains.get("query_gain"), gains.get("key_gain")
-        bias = None if bias is None else self._own_heads(bias)
-        self.qkv = storage.matrix(self._own_heads(state["qkv"]), bias)
-        self.attention_out = storage.matrix(out, columns=self._own(out.shape[1]))
-        halves = [half[self._own(len(half))] for half in state["gate_up"].chunk(2)]
-        self.gate_up = storage.matrix(torch.cat(halves))
-        self.down = storage.matrix(down, columns=self._own(down.shape[1]))
+        bias, eps = None if bias is None else self._own_heads(bias), self.config.rms_norm_eps
+        halves = state["gate_up"].chunk(2)
+        self.weights = BlockWeights(
+            attention_norm=Norm(gains["attention_gain"], eps),
+            qkv=(storage.weight(self._own_heads(state["qkv"]), bias),),
+            query_gain=gains.get("query_gain"),
+            key_gain=gains.get("key_gain"),
+            attention_out=storage.weight(out, columns=self._own(out.shape[1])),
+            mlp_norm=Norm(gains["mlp_gain"], eps),
+            gate_up=tuple(storage.weight(half[self._own(len(half))]) for half in halves),
+            down=storage.weight(down, columns=self._own(down.shape[1])),
+            interleaved=self.config.rope_interleaved,
+        )
 
     def forward(self, x: Tensor, positions: Tensor) -> Tensor:
-        eps = self.config.rms_norm_eps
-        seen = self.attend(self.qkv(x, self.attention_gain, eps), positions)
-        x = self._add(x, self.attention_out, seen)
-        return self._add(x, self.down, self.gate_up.swiglu(x, self.mlp_gain, eps))
+        attention = PagedAttention(lambda qkv: self.attend(qkv, positions))
+        return decoder_block(self.ops, self.weights, attention, x)
 
     def attend(self, qkv: Tensor, positions: Tensor) -> Tensor:
         q, k, v, gates = self._inputs(qkv, positions)
@@ -78,7 +110,7 @@ class FusedBlock(nn.Module):
 
     def store(self, x: Tensor, positions: Tensor) -> None:
         """Only write the keys and values. For a CPU, whose attention leaves that to this call."""
-        qkv = self.qkv(x, self.attention_gain, self.config.rms_norm_eps)
+        _, qkv = self.ops.linear(x, self.weights.attention_norm, self.weights.qkv[0])
         _, k, v, _ = self._inputs(qkv, positions)
         unified_kv_cache_update(self._by_head(k), self._by_head(v), self.attention.layer_name)
 
@@ -92,8 +124,8 @@ class FusedBlock(nn.Module):
             pairs = q.unflatten(1, (-1, 2, config.head_dim))
             q, gates = (half.flatten(1).contiguous() for half in pairs.unbind(2))
         if config.qk_norm:
-            q = rms_norm(self._by_head(q), self.query_gain, config.rms_norm_eps).flatten(1)
-            k = rms_norm(self._by_head(k), self.key_gain, config.rms_norm_eps).flatten(1)
+            q = rms_norm(self._by_head(q), self.weights.query_gain, config.rms_norm_eps).flatten(1)
+            k = rms_norm(self._by_head(k), self.weights.key_gain, config.rms_norm_eps).flatten(1)
         # Beside a compiled target, `forward` is many small operations that expect a compiler.
         rotate = self.rope.forward_cpu if self.storage.backend == "cpu" else self.rope
         q, k = rotate(positions, q, k)
@@ -102,10 +134,6 @@ class FusedBlock(nn.Module):
     def _by_head(self, x: Tensor) -> Tensor:
         heads: Tensor = x.unflatten(1, (-1, self.config.head_dim))
         return heads
-
-    def _add(self, residual: Tensor, matrix: Matrix, x: Tensor) -> Tensor:
-        part: Tensor = matrix(x) if self.rank else matrix.add_to(residual, x)
-        return part if self.ranks == 1 else tensor_model_parallel_all_reduce(part)
 
     def _own(self, size: int) -> slice:
         return slice(size * self.rank // self.ranks, size * (self.rank + 1) // self.ranks)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor, nn
 from vllm.compilation.decorators import support_torch_compile
 from vllm.config import VllmConfig
@@ -10,9 +9,9 @@ from vllm.config import VllmConfig
 from mtp.head.config import HeadConfig
 from mtp.vllm_plugin.block import FusedBlock
 from mtp.vllm_plugin.family_block import FamilyBlock
-from mtp.vllm_plugin.matrix import Storage
 from mtp.vllm_plugin.options import backend_of
-from mtp_kernels.torch_norm import rms_norm
+from mtp.vllm_plugin.storage import Storage
+from mtp_kernels.settings import Norm
 
 
 class NotYetShared(nn.Module):
@@ -42,11 +41,12 @@ class PagedHeadLayer(nn.Module):
         """Take this rank's part of the first layer of a `Head.state_dict()`."""
         config, storage, first = self.config, self.storage, "layers.0."
         own = {k.removeprefix(first): v for k, v in state.items() if k.startswith(first)}
-        self.gains = storage.put(config.gain(torch.stack([own["embed_gain"], own["hidden_gain"]])))
-        self.projection = storage.matrix(own["projection"])
+        gains = (storage.put(config.gain(own[name])) for name in ("embed_gain", "hidden_gain"))
+        self.norms = tuple(Norm(gain, config.rms_norm_eps) for gain in gains)
+        self.projection = storage.weight(own["projection"])
         self.block.load(own)
         final_gain = storage.put(config.gain(state["final_gain"]))
-        self.final_gain = final_gain if config.final_norm else None
+        self.final_norm = Norm(final_gain if config.final_norm else None, config.rms_norm_eps)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         embeds: Tensor = self.embed_tokens(token_ids)
@@ -64,13 +64,13 @@ class PagedHeadLayer(nn.Module):
     ) -> Tensor:
         """Map [tokens] ids and positions, and [tokens, H] states, to [tokens, H]."""
         x = self.block(self.join(input_ids, positions, hidden_states, inputs_embeds), positions)
-        return rms_norm(x, self.final_gain, self.config.rms_norm_eps)
+        return self.storage.ops.norm(x, self.final_norm)
 
     def join(
         self, token_ids: Tensor, positions: Tensor, hidden: Tensor, embeds: Tensor | None
     ) -> Tensor:
         embeds = self.embed_at(token_ids, positions, embeds)
-        return self.projection.join(embeds, hidden, self.gains, self.config.rms_norm_eps)
+        return self.storage.ops.concat(embeds, hidden, self.norms, self.projection, False)
 
     def embed_at(self, token_ids: Tensor, positions: Tensor, embeds: Tensor | None) -> Tensor:
         embeds = self.embed(token_ids) if embeds is None else embeds

@@ -16,8 +16,8 @@ from mtp.checkpoint.reading import read_config, read_head
 from mtp.vllm_plugin import log
 from mtp.vllm_plugin.block import FusedBlock
 from mtp.vllm_plugin.layer import NotYetShared, PagedHeadLayer
-from mtp.vllm_plugin.matrix import Storage
 from mtp.vllm_plugin.options import BACKEND_KEY, check_keys, lookup_obstacle, spares_numba
+from mtp.vllm_plugin.storage import Storage
 from mtp.vllm_plugin.target import (
     check_pipeline,
     check_shape,

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from vllm.distributed import get_tp_group
 
 from mtp.head.config import HeadConfig
-from mtp.vllm_plugin.matrix import Storage, fixed
+from mtp.vllm_plugin.storage import Storage
+from mtp_kernels.settings import Norm, Ranking
 
 _COLUMNS_AT_ONCE = 256
 _SAMPLE_ROWS = 2048
@@ -32,7 +33,7 @@ class DraftRows(nn.Module):
         super().__init__()
         group, like = get_tp_group(), storage.like
         self.config, self.ranks = config, group.world_size
-        self.token_ids = fixed(token_ids.to(like.device, torch.long))
+        self.token_ids = storage.hold(token_ids.to(like.device, torch.long))
         padded = F.pad(self.token_ids, (0, -len(token_ids) % self.ranks))
         own = padded.chunk(self.ranks)[group.rank_in_group]
         rows = like.new_empty(len(own), config.hidden_size)
@@ -45,11 +46,12 @@ class DraftRows(nn.Module):
                 sample = columns[:, self.token_ids[:_SAMPLE_ROWS]]
                 columns = columns - sample.float().mean(1, keepdim=True)
             rows[:, part] = columns[:, own].T
-        self.rows = storage.matrix(rows)
+        self.rows, self.ops = storage.weight(rows), storage.ops
 
     def forward(self, hidden: Tensor) -> Tensor:
         """Map [n, H] to the logits of `token_ids`, give or take a constant for each of the n."""
-        gathered: Tensor = get_tp_group().all_gather(self.rows(hidden), dim=-1)
+        _, products = self.ops.linear(hidden, Norm(), self.rows)
+        gathered: Tensor = get_tp_group().all_gather(products, dim=-1)
         return self.config.scale_logits(gathered[:, : len(self.token_ids)])
 
     def best(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
@@ -57,5 +59,6 @@ class DraftRows(nn.Module):
         if self.ranks > 1:
             probabilities, rows = self(hidden).float().softmax(-1).max(-1)
             return self.token_ids[rows], probabilities
-        config = self.config
-        return self.rows.best(hidden, self.token_ids, config.logit_scale, config.logit_cap)
+        ranking = Ranking(1, self.config.logit_scale, self.config.logit_cap, 1.0, self.token_ids)
+        _, tokens, probabilities = self.ops.topk(hidden, Norm(), self.rows, ranking, None)
+        return tokens[..., 0], probabilities[..., 0]

@@ -12,6 +12,9 @@ import torch
 
 from kernel_checks.accuracy import check
 from kernel_checks.examples import STAGES, Shape, make_example
+from mtp_kernels import linear
+from mtp_kernels.settings import Norm
+from mtp_kernels.weight import Weight
 
 pytest.importorskip("numba")
 
@@ -29,6 +32,11 @@ for stage in STAGES:
         example = make_example(stage, Shape(75, 6, 2, 10, 53, 301), 2, tokens, **settings)
         check(example.with_parameters_in(dtype or torch.half), "cpu")
 check(make_example("attention", Shape(1, 4, 2, 64, 1, 1), 2, 1, capacity=150), "cpu")
+from kernel_checks.random_weights import EVERY_FORMAT
+for names in [("Q4_K", "Q6_K", "Q8_0"), ("Q5_1", "Q2_K", "int4-128")]:
+    formats = [EVERY_FORMAT[name] for name in names]
+    shape = Shape(256, 6, 2, 24, 1, 1)
+    check(make_example("qkv", shape, 1, 9, dtype=torch.float32, format=formats), "cpu")
 print(LANES)
 """
 
@@ -39,14 +47,6 @@ def python(code, **environment):
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     return done
-
-
-@pytest.fixture
-def threads(request):
-    before = torch.get_num_threads()
-    torch.set_num_threads(request.param)
-    yield
-    torch.set_num_threads(before)
 
 
 def example(stage, batch, tokens):
@@ -152,15 +152,13 @@ def test_every_16_bit_weight_is_widened_exactly(dtype):
 @pytest.mark.parametrize("size", [7, 32, 75, 576])
 @pytest.mark.parametrize("rows", [1, 5, 13, 205])
 def test_inputs_are_rounded_only_when_allowed_and_for_bf16_weights(rows, size):
-    from mtp_kernels.cpu_ops import linear
-
     generator = torch.Generator().manual_seed(rows + size)
     x, weight = (torch.randn(count, size, generator=generator) for count in (rows, 37))
     x = (x.view(torch.int32) | 1).view(torch.float32)  # No ties, which torch breaks differently.
-    for dtype, may_round in product([torch.bfloat16, torch.float16], [False, True]):
-        rounds = may_round and dtype == torch.bfloat16 and processor.MULTIPLIES_BF16
+    for dtype, takes_bf16 in product([torch.bfloat16, torch.float16], [False, True]):
+        rounds = takes_bf16 and dtype == torch.bfloat16 and processor.MULTIPLIES_BF16
         expected = (x.bfloat16() if rounds else x).double() @ weight.to(dtype).double().T
-        _, ours = linear.run(x, None, weight.to(dtype), None, None, 0.0, may_round)
+        _, ours = linear.run("cpu", x, Norm(), Weight(weight.to(dtype), takes_bf16=takes_bf16))
         torch.testing.assert_close(ours.double(), expected, rtol=0, atol=1e-4)
 
 

@@ -2,9 +2,11 @@
 
 import functools
 import warnings
+from types import MethodType
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrize, prune
 from torch.testing import assert_close
@@ -16,6 +18,7 @@ from transformers.models.llama import modeling_llama as llama
 import mtp
 from mtp.engine.engine import Engine
 from mtp.target import stock
+from mtp.target.selection import Targets
 from tests import bases, tiny
 
 PROMPT = tiny.random_ids(1, 9)
@@ -268,3 +271,18 @@ def test_a_release_of_transformers_that_computes_otherwise_is_caught(monkeypatch
     with pytest.warns(UserWarning, match="logits differ"):
         out = mtp.generate(*tiny.guessable_model(), PROMPT, max_new_tokens=4)
     assert out.stats.target == "general"
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_hub_kernel_in_a_layers_place_is_left_to_the_first_use_check(factor, recwarn):
+    def forward(self, x):
+        return factor * F.rms_norm(x, self.weight.shape, self.weight, self.variance_epsilon)
+
+    base, targets = tiny.guessable_model()[0], Targets()
+    assert targets.obstacle(base) is None
+    norm = layer(base).input_layernorm
+    norm.forward = MethodType(forward, norm)
+    assert "has had its forward replaced" in targets.obstacle(base)
+    vars(norm)["_kernel_repo"] = object()  # as the `kernels` package marks it
+    assert ("logits differ" in str(targets.obstacle(base))) == (factor != 1)
+    assert (targets.obstacle(base) is None) == (factor == 1)

@@ -26,16 +26,16 @@ def path_to(tree, node):
 
 
 @torch.no_grad()
-def follow_random_trees(base, targets, name, seed, rounds=4, most=9):
-    rng, device = random.Random(seed), base.device
+def follow_random_trees(base, targets, name, seed, rounds=4, most=9, reference=None):
+    rng, device, reference = random.Random(seed), base.device, reference or base
     lengths = [rng.choice([1, 5, 26]) for _ in range(rng.randint(1, 3))]
     inputs = padded(lengths, seed)
     texts = [ids[-n:].tolist() for ids, n in zip(inputs["input_ids"], lengths, strict=True)]
 
     def check(reading, index, text):
-        states = base.model(torch.tensor([text], device=device)).last_hidden_state[0]
+        states = reference.model(torch.tensor([text], device=device)).last_hidden_state[0]
         assert_close(reading.states[index], states[-1], atol=2e-4, rtol=2e-4)
-        assert_close(reading.logits[index], base.lm_head(states[-1]), atol=2e-4, rtol=2e-4)
+        assert_close(reading.logits[index], reference.lm_head(states[-1]), atol=2e-4, rtol=2e-4)
 
     prompt = bases.prompt_batch(*(tensor.to(device) for tensor in inputs.values()))
     with targets.open(base, prompt, 64) as (target, reason):
@@ -66,7 +66,9 @@ def follow_random_trees(base, targets, name, seed, rounds=4, most=9):
         target.append_to(ours, max(lengths) + min(gained))
     for row, (text, n) in enumerate(zip(texts, lengths, strict=True)):
         plain, count = DynamicCache(), n + min(gained)
-        base.model(torch.tensor([text[:count]], device=device), None, None, plain, use_cache=True)
+        reference.model(
+            torch.tensor([text[:count]], device=device), None, None, plain, use_cache=True
+        )
         for mine, theirs in zip(ours.layers, plain.layers, strict=True):
             assert_close(mine.keys[row, :, -count:], theirs.keys[0], atol=2e-4, rtol=2e-4)
             assert_close(mine.values[row, :, -count:], theirs.values[0], atol=2e-4, rtol=2e-4)

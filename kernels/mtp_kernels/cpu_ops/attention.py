@@ -1,92 +1,87 @@
-"""`cache_attention`: the queries of one key/value head lie across the lanes, and share its slots.
+"""`cache_attention`, with the same bits for a query whatever else is in the pass.
 
-So neither product sums across lanes, nor does the softmax, and the caches may have any strides.
-A few queries go to `narrow_attention` instead.
-Where there are too few jobs, each is split by slots, and a second step merges the parts.
+A query's keys are taken in the order of their positions, wherever a tree has put them, in parts
+that begin at multiples of `SLOTS`. Each part has a softmax of its own, and the parts are folded
+together in order. Where there are too few jobs, threads share out the parts, and a second step
+folds them.
 """
 
 import math
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from mtp_kernels.cpu_ops.memory import Record, fields, flags, floats, integers, reader
-from mtp_kernels.cpu_ops.narrow_attention import (
-    SLOTS,
-    add_values,
-    is_narrow,
-    score,
-    start_query,
-    store_part,
+from mtp_kernels.cpu_ops.attention_part import (
+    LOWEST,
+    REACH_BYTES,
+    SUMMARY,
+    attend,
+    find_reach,
+    fold,
+    reach_at,
+    span,
 )
+from mtp_kernels.cpu_ops.float_product import SCORES, SLOTS
+from mtp_kernels.cpu_ops.inputs import ceil_div, pack_floats, tile_at
+from mtp_kernels.cpu_ops.memory import Record, fields, floats, integers, reader
 from mtp_kernels.cpu_ops.operands import (
     ATTENTION,
     CACHE,
     HEADER,
-    INDEX,
+    KINDS,
     MERGE,
     ROWS,
-    TABLE_WIDTH,
-    VERIFIED,
     Operands,
     Step,
-    Tokens,
-    as_rows,
-    empty_rows,
+    expect,
     tokens_at,
 )
 from mtp_kernels.cpu_ops.processor import LANES, kernel
-from mtp_kernels.cpu_ops.program import Program
-from mtp_kernels.cpu_ops.projection import ceil_div
-from mtp_kernels.cpu_ops.tiles import TILE_VECTORS, outer
-from mtp_kernels.cpu_ops.vector import VECTOR_BYTES, exp, full, higher, load, store
+from mtp_kernels.cpu_ops.tiles import TILE_ROWS, product, weighted_sum
+from mtp_kernels.cpu_ops.vector import (
+    FP32,
+    VECTOR_BYTES,
+    full,
+    higher,
+    load,
+    load_some,
+    store,
+    store_some,
+)
+from mtp_kernels.settings import Caches
 
-_QUERIES = TILE_VECTORS * LANES  # in a job: pairs of a token and a head
-_MAX_PARTS = 128
-_LOWEST = -1e30  # finite, as -inf minus -inf is NaN
+_QUERIES = 8 * TILE_ROWS  # in a job: pairs of a token and a head
+_MOST_SHARED_QUERIES = 512
 
+# `size` is a head's, or a vector's if that is more. `line` is the bytes that hold as many floats.
 _LAYOUT = fields(
-    f"{HEADER} kv_heads capacity head_dim group window", q=ROWS, keys=CACHE, values=CACHE, out=ROWS
+    f"{HEADER} kv_heads capacity head_dim size line group window product weighted_sum parts",
+    q=ROWS,
+    keys=CACHE,
+    values=CACHE,
+    out=ROWS,
 )
 _step_at = reader(_LAYOUT)
 
 
-def run(
-    q: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    positions: Tensor,
-    verified: Tensor | None,
-    mask: Tensor | None,
-    window: int | None,
-) -> Tensor:
-    rows, tokens = as_rows(q.flatten(2)), Tokens()
-    tokens.place(np.ones(positions.shape, bool), positions, positions, positions, verified, mask)
-    out = empty_rows(rows, rows.shape[1])
-    Program(attention_steps(tokens, rows, (keys.float(), values.float()), window, out)).run()
-    return out.view(*positions.shape, rows.shape[1]).to(q.dtype)
-
-
 def attention_steps(
-    tokens: Tokens, q: Tensor, caches: tuple[Tensor, Tensor], window: int | None, out: Tensor
+    operands: Operands, q: Tensor, caches: Caches, window: int | None, out: Tensor
 ) -> list[Step]:
-    """`q` and `out` are [rows, heads * D], and the fp32 `caches` hold keys and values."""
-    operands, (_, kv_heads, capacity, head_dim) = Operands(tokens), caches[0].shape
-    group = q.shape[1] // (kv_heads * head_dim)
-    sizes = kv_heads, capacity, head_dim, group, min(window or 1 << 62, 1 << 62)
-    values = *sizes, operands.rows(q), *map(operands.cache, caches), operands.rows(out)
-    part = 4 * _QUERIES * (head_dim + 10)
-    scratch = part + 4 * _QUERIES * (head_dim + SLOTS + 1)
-    return [
-        operands.step(name, _LAYOUT, *values, scratch=scratch, shared=_MAX_PARTS * part)
-        for name in (ATTENTION, MERGE)
-    ]
-
-
-@kernel
-def _part_bytes(step: Record) -> int:
-    """A part is a line of best scores, one of masses, and one for each dimension of the sums."""
-    return 4 * _QUERIES * (step.head_dim + 10)
+    """The caches are fp32 or fp16. A head of under a vector's size must be followed by zeros."""
+    (_, kv_heads, capacity, head_dim), kind = caches[0].shape, KINDS[caches[0].dtype]
+    size, (group, rest) = max(head_dim, LANES), divmod(q.shape[1], kv_heads * head_dim)
+    expect(not rest and all(c.stride(3) == 1 and c.stride(2) >= size for c in caches))
+    line = 4 * -(-size // 16) * 16
+    shared = min(operands.rows * group * kv_heads, _MOST_SHARED_QUERIES) * -(-capacity // SLOTS)
+    parts = operands.memory("parts", shared * (line + SUMMARY), torch.uint8)
+    sizes = kv_heads, capacity, head_dim, size, line, group, min(window or 1 << 62, 1 << 62)
+    addresses = product(kind).address, weighted_sum(kind).address, operands.address(parts)
+    tensors = operands.lines(q, q.shape[1]), *map(operands.cache, caches)
+    values = *sizes, *addresses, *tensors, operands.lines(out, q.shape[1])
+    scratch = (_QUERIES + TILE_ROWS + 1) * (2 * line + SUMMARY + REACH_BYTES)
+    scratch += 8 * TILE_ROWS * SCORES
+    return [operands.step(name, _LAYOUT, *values, scratch=scratch) for name in (ATTENTION, MERGE)]
 
 
 @kernel
@@ -95,202 +90,88 @@ def _count_blocks(step: Record) -> int:
 
 
 @kernel
-def _count_unsplit(step: Record) -> int:
-    return tokens_at(step.tokens).sequences * step.kv_heads * _count_blocks(step)
-
-
-@kernel
-def _count_splits(step: Record, threads: int) -> int:
-    """Split so that every thread gets as many parts, unless there are plenty of jobs."""
-    jobs = _count_unsplit(step)
-    if not 0 < jobs < 4 * threads:
-        return 1
-    return max(min(threads // math.gcd(jobs, threads), _MAX_PARTS // jobs), 1)
+def _count_splits(step: Record, threads: int) -> tuple[int, int]:
+    """Return the whole jobs, and the pieces of each that give every thread as many."""
+    tokens = tokens_at(step.tokens)
+    jobs = tokens.sequences * step.kv_heads * _count_blocks(step)
+    if (
+        not 0 < jobs < 4 * threads
+        or tokens.count * step.group * step.kv_heads > _MOST_SHARED_QUERIES
+    ):
+        return jobs, 1
+    return jobs, threads // math.gcd(jobs, threads)
 
 
 @kernel
 def count_attention_jobs(address: int, threads: int) -> int:
     step = _step_at(address)
-    splits = _count_splits(step, threads)
-    if step.kernel == MERGE:
-        return _count_unsplit(step) if splits > 1 else 0
-    return _count_unsplit(step) * splits
+    jobs, splits = _count_splits(step, threads)
+    return jobs * splits if step.kernel == ATTENTION else jobs * (splits > 1)
 
 
 @kernel
-def _locate(step: Record, unsplit: int) -> tuple[int, int, int, int]:
-    """Return a job's sequence and key/value head, its first query and its number of them.
-
-    Query `n` is of row `n // group`.
-    """
-    context, block = divmod(unsplit, _count_blocks(step))
-    sequence, head = divmod(context, step.kv_heads)
-    firsts = integers(tokens_at(step.tokens).firsts)
-    first = firsts[sequence] * step.group + block * _QUERIES
-    return sequence, head, first, min(_QUERIES, firsts[sequence + 1] * step.group - first)
-
-
-@kernel
-def _query_offset(step: Record, rows: Record, head: int, query: int) -> int:
+def _query_at(step: Record, rows: Record, head: int, query: int) -> int:
+    """Query `n` is of row `n // group`."""
     row, member = divmod(query, step.group)
     return rows.address + row * rows.stride + 4 * step.head_dim * (head * step.group + member)
 
 
 @kernel
-def _reach(step: Record, row: int) -> tuple[int, int, int, int]:
-    """Return the range of verified slots that a row sees, and the range that its mask marks."""
-    tokens = tokens_at(step.tokens)
-    token = integers(tokens.table + 8 * TABLE_WIDTH * row)
-    index, verified = token[INDEX], token[VERIFIED]
-    if index < 0:
-        return 0, 0, 0, 0
-    marks, marked = flags(tokens.mask + row * tokens.mask_width), tokens.mask_width
-    while marked > 0 and (verified + marked > step.capacity or not marks[marked - 1]):
-        marked -= 1
-    stop = min(min(index, step.capacity - 1) + 1, verified)
-    return max(index - step.window + 1, 0), stop, verified, verified + marked
-
-
-@kernel
-def _span(step: Record, first: int, count: int) -> tuple[int, int]:
-    """Return the range of slots that holds all that these queries see."""
-    low, high = step.capacity, 0
-    for row in range(first // step.group, (first + count - 1) // step.group + 1):
-        start, stop, verified, end = _reach(step, row)
-        if start < stop:
-            low, high = min(low, start), max(high, stop)
-        if verified < end:
-            low, high = min(low, max(verified, 0)), max(high, end)
-    return low, high
-
-
-@kernel
-def _hide(
-    step: Record, first: int, count: int, low: int, high: int, scores: int, strides: tuple[int, int]
-) -> None:
-    """Set to -inf the scores of the slots from `low` to `high` that a query doesn't see.
-
-    `strides` lead to the next slot and the next query.
-    """
-    tokens = tokens_at(step.tokens)
-    for row in range(first // step.group, (first + count - 1) // step.group + 1):
-        start, stop, verified, end = _reach(step, row)
-        marks = flags(tokens.mask + row * tokens.mask_width)
-        lanes = range(max(row * step.group - first, 0), min((row + 1) * step.group - first, count))
-        for slot in range(max(low, stop) if start <= low else low, high):
-            if not (start <= slot < stop or (verified <= slot < end and marks[slot - verified])):
-                for lane in lanes:
-                    floats(scores + (slot - low) * strides[0] + lane * strides[1])[0] = -np.inf
-
-
-@kernel
-def _weigh(scores: int, slots: int, line: int, part: int, decays: int) -> None:
-    """One step of an online softmax: turn scores into weights, and update the part's masses."""
-    for lane in range(0, line, VECTOR_BYTES):
-        old = best = load(part + lane)
-        for slot in range(slots):
-            best = higher(best, load(scores + slot * line + lane))
-        mass, decay = full(0), exp(old - best)
-        for slot in range(slots):
-            weight = exp(load(scores + slot * line + lane) - best)
-            store(scores + slot * line + lane, weight)
-            mass = mass + weight
-        store(part + lane, best)
-        store(part + line + lane, load(part + line + lane) * decay + mass)
-        store(decays + lane, decay)
-
-
-@kernel
-def _outer(
-    width: int,
-    left: int,
-    strides: tuple[int, int],
-    rows: int,
-    depth: int,
-    right: int,
-    out: int,
-    decay: int,
-    ahead: int,
-) -> None:
-    outer(width, left, strides[0], strides[1], rows, depth, right, out, decay, ahead)
-
-
-@kernel
-def _finish(step: Record, unsplit: int, parts: int, splits: int, out: int) -> None:
-    """Average the parts by their masses in `out`, and store each query's result."""
-    _, head, first, count = _locate(step, unsplit)
-    line = ceil_div(count, LANES) * VECTOR_BYTES
-    addresses = range(parts, parts + splits * _part_bytes(step), _part_bytes(step))
-    for lane in range(0, line, VECTOR_BYTES):
-        best, mass = full(_LOWEST), full(0)
-        for part in addresses:
-            best = higher(best, load(part + lane))
-        for part in addresses:
-            store(part + lane, exp(load(part + lane) - best))
-            mass = mass + load(part + line + lane) * load(part + lane)
-        inverse = full(1) / higher(mass, full(1))  # A mass is less only if nothing was seen.
-        for dim in range(step.head_dim):
-            sums = full(0)
-            for part in addresses:
-                sums = sums + load(part + (2 + dim) * line + lane) * load(part + lane)
-            store(out + dim * line + lane, sums * inverse)
-    for query in range(count):
-        result = floats(_query_offset(step, step.out, head, first + query))
-        for dim in range(step.head_dim):
-            result[dim] = floats(out + dim * line)[query]
-
-
-@kernel
-def attention_job(address: int, job: int, threads: int, scratch: int, shared: int) -> None:
+def attention_job(address: int, job: int, threads: int, scratch: int) -> None:
     step = _step_at(address)
-    splits, size = _count_splits(step, threads), step.head_dim
-    if step.kernel == MERGE:
-        _finish(step, job, shared + job * splits * _part_bytes(step), splits, scratch)
-        return
-    unsplit, split = divmod(job, splits)
-    sequence, head, first, count = _locate(step, unsplit)
+    splits, is_merge = _count_splits(step, threads)[1], step.kernel == MERGE
+    whole, split = divmod(job, 1 if is_merge else splits)
+    context, block = divmod(whole, _count_blocks(step))
+    sequence, head = divmod(context, step.kv_heads)
+    firsts = integers(tokens_at(step.tokens).firsts)
+    first = firsts[sequence] * step.group + block * _QUERIES
+    count = min(_QUERIES, firsts[sequence + 1] * step.group - first)
     if count <= 0:
         return
-    width = ceil_div(count, LANES)
-    line = width * VECTOR_BYTES
-    queries, scores = scratch, scratch + size * line
-    decays = scores + SLOTS * line
-    part = shared + job * _part_bytes(step) if splits > 1 else decays + line
-    for offset in range(0, size * line, VECTOR_BYTES):
-        store(queries + offset, full(0))
-        store(part + 2 * line + offset, full(0))
-    for lane in range(0, line, VECTOR_BYTES):
-        store(part + lane, full(_LOWEST))
-        store(part + line + lane, full(0))
-    scale, narrow = np.float32(1 / np.sqrt(size)), is_narrow(step, count)
+    line, stride, tiles = step.line, step.line + SUMMARY, ceil_div(count, TILE_ROWS)
+    queries, wholes = scratch, scratch + _QUERIES * line
+    reaches = wholes + _QUERIES * stride
+    out = reaches + _QUERIES * REACH_BYTES
     for query in range(count):
-        source = _query_offset(step, step.q, head, first + query)
-        if narrow:
-            start_query(step, count, query, source, scratch)
-            continue
-        for dim in range(size):
-            floats(queries + dim * line)[query] = floats(source)[dim] * scale
+        find_reach(step, (first + query) // step.group, reach_at(reaches + query * REACH_BYTES))
+        for i in range(0, stride, VECTOR_BYTES):
+            store(wholes + query * stride + i, full(0))
+        floats(wholes + query * stride + line)[0] = LOWEST
+    scale = full(1 / np.sqrt(step.head_dim))
+    for tile in range(0 if is_merge else tiles):
+        top, height = tile_at(count, tile)
+        for query in range(height):
+            source = _query_at(step, step.q, head, first + top + query)
+            for i in range(0, step.size, LANES):
+                store(out + 4 * i, load_some(source + 4 * i, step.head_dim - i) * scale)
+            target = queries + top * line + query * VECTOR_BYTES
+            pack_floats(out, step.size, FP32, target, height * VECTOR_BYTES)
 
-    low, high = _span(step, first, count)
-    stop = low + (high - low) * (split + 1) // splits
     k, v = step.keys, step.values
     keys = k.address + sequence * k.sequence_stride + head * k.head_stride
     values = v.address + sequence * v.sequence_stride + head * v.head_stride
-    for start in range(low + (high - low) * split // splits, stop, SLOTS):
-        slots = min(SLOTS, stop - start)
-        some_keys, some_values = keys + start * k.slot_stride, values + start * v.slot_stride
-        if narrow:
-            by_query = score(step, count, some_keys, slots, some_values, scratch)
-            _hide(step, first, count, start, start + slots, by_query, (4, 4 * SLOTS))
-            add_values(step, count, some_values, slots, part, scratch)
-            continue
-        strides = k.slot_stride, k.dim_stride
-        _outer(width, some_keys, strides, slots, size, queries, scores, 0, some_values)
-        _hide(step, first, count, start, start + slots, scores, (line, 4))
-        _weigh(scores, slots, line, part, decays)
-        strides, next_keys = (v.dim_stride, v.slot_stride), some_keys + slots * k.slot_stride
-        _outer(width, some_values, strides, size, slots, scores, part + 2 * line, decays, next_keys)
-    if narrow:
-        store_part(step, count, part, scratch)
-    if splits == 1:
-        _finish(step, unsplit, part, 1, queries)
+    start, _, end = span(reaches, count, 0, step.capacity)
+    low, parts = start // SLOTS, max(ceil_div(end, SLOTS) - start // SLOTS, 0)
+    pieces, room = 1 if is_merge else splits, ceil_div(step.capacity, SLOTS)
+    for part in range(low + parts * split // pieces, low + parts * (split + 1) // pieces):
+        for tile in range(tiles):
+            top, height = tile_at(count, tile)
+            if not is_merge:
+                some = queries + top * line, reaches + top * REACH_BYTES
+                attend(step, height, some[0], some[1], part * SLOTS, (keys, values), out)
+            for query in range(top, top + height):
+                summary = out + (query - top) * stride
+                shared = (
+                    step.parts + (((first + query) * step.kv_heads + head) * room + part) * stride
+                )
+                if is_merge or splits == 1:
+                    fold(step, shared if is_merge else summary, wholes + query * stride)
+                else:
+                    for i in range(0, line + VECTOR_BYTES, VECTOR_BYTES):
+                        store(shared + i, load(summary + i))
+    for query in range(count if is_merge or splits == 1 else 0):
+        sums, result = wholes + query * stride, _query_at(step, step.out, head, first + query)
+        # A mass is less than 1 only if nothing was seen.
+        inverse = full(1) / higher(full(floats(sums + line)[1]), full(1))
+        for i in range(0, step.head_dim, LANES):
+            store_some(result + 4 * i, load(sums + 4 * i) * inverse, step.head_dim - i)

@@ -1,73 +1,39 @@
-"""`norm_linear`, on a kernel that can also join two inputs, gate values and add a residual."""
-
-from collections.abc import Sequence
+"""A product, which can also gate values or add a residual."""
 
 from torch import Tensor
 
+from mtp_kernels.cpu_ops.inputs import Source, ceil_div
 from mtp_kernels.cpu_ops.memory import fields, reader
-from mtp_kernels.cpu_ops.operands import (
-    HEADER,
-    LINEAR,
-    MATRIX,
-    ROWS,
-    Matrix,
-    Operands,
-    Step,
-    Tokens,
-    as_rows,
-    empty_rows,
-)
+from mtp_kernels.cpu_ops.operands import HEADER, LINEAR, ROWS, Operands, Step, tokens_at
 from mtp_kernels.cpu_ops.processor import LANES, kernel
-from mtp_kernels.cpu_ops.program import Program
 from mtp_kernels.cpu_ops.projection import (
     COLUMNS,
-    INPUT,
-    begin_job,
-    ceil_div,
+    JOBS,
+    MATRIX,
     count_blocks,
-    describe_input,
+    describe,
+    locate_job,
     multiply,
 )
 from mtp_kernels.cpu_ops.vector import exp, full, load, load_some, store_some
+from mtp_kernels.weight import Weight
 
-_LAYOUT = fields(HEADER, input=INPUT, matrix=MATRIX, gated=ROWS, residual=ROWS, out=ROWS)
+_LAYOUT = fields(HEADER, jobs=JOBS, matrix=MATRIX, gated=ROWS, residual=ROWS, out=ROWS)
 _step_at = reader(_LAYOUT)
 
 
-def run(
-    x: Tensor,
-    gain: Tensor | None,
-    weight: Tensor,
-    weight_scale: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    may_round: bool = False,
-) -> tuple[Tensor, Tensor]:
-    rows, matrix = as_rows(x), (weight, weight_scale, bias)
-    out = empty_rows(rows, len(weight))
-    normed = None if gain is None else empty_rows(rows, x.shape[-1])
-    tokens = Tokens(len(rows), may_round)
-    Program([linear_step(tokens, [(rows, gain)], eps, matrix, out, normed=normed)]).run()
-    product = out.view(*x.shape[:-1], len(weight)).to(x.dtype)
-    return x if normed is None else normed.view(x.shape).to(x.dtype), product
-
-
-def linear_step(
-    tokens: Tokens,
-    parts: Sequence[tuple[Tensor, Tensor | None]],
-    eps: float,
-    matrix: Matrix,
+def linear_steps(
+    operands: Operands,
+    source: Source,
+    weight: Weight,
     out: Tensor,
-    *,
     gated: Tensor | None = None,
     residual: Tensor | None = None,
-    normed: Tensor | None = None,
-) -> Step:
-    """`parts` are rows and their gains. With `gated`, the result is that times the sigmoid."""
-    operands = Operands(tokens)
-    source, scratch = describe_input(operands, parts, eps, COLUMNS, normed)
-    values = source, operands.matrix(*matrix), *map(operands.rows, (gated, residual, out))
-    return operands.step(LINEAR, _LAYOUT, *values, scratch=scratch)
+) -> list[Step]:
+    """With `gated`, the result is that times the product's sigmoid."""
+    steps, jobs, matrices, scratch = describe(operands, source, [weight], COLUMNS)
+    lines = (operands.lines(tensor, weight.outputs) for tensor in (gated, residual, out))
+    return [*steps, operands.step(LINEAR, _LAYOUT, jobs, *matrices, *lines, scratch=scratch)]
 
 
 @kernel
@@ -77,12 +43,12 @@ def count_linear_jobs(address: int) -> int:
 
 
 @kernel
-def linear_job(address: int, job: int, jobs: int, previous: int, scratch: int) -> None:
+def linear_job(address: int, job: int, jobs: int, scratch: int) -> None:
     step = _step_at(address)
-    number, first, rows, products = begin_job(step, step.matrix.kind, job, jobs, previous, scratch)
-    column = number * COLUMNS
-    columns = min(COLUMNS, step.matrix.outputs - column)
-    multiply(step.input, step.matrix, column, columns, rows, scratch, products, 4 * COLUMNS)
+    number, tiles, first, rows = locate_job(step, job, jobs)
+    column, products = number * COLUMNS, scratch + step.jobs.products
+    columns, count = min(COLUMNS, step.matrix.outputs - column), tokens_at(step.tokens).count
+    multiply(step.matrix, column, count, tiles, scratch, products, 4 * COLUMNS)
     for row in range(rows):
         out = step.out.address + (first + row) * step.out.stride + 4 * column
         gated = step.gated.address + (first + row) * step.gated.stride + 4 * column

@@ -9,13 +9,11 @@ from numba import from_dtype, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from mtp_kernels.cpu_ops.emitting import I8, I32, I64, Value, call, pointer
 from mtp_kernels.cpu_ops.processor import IS_X86
 
 # In a kernel, a view of a structured NumPy value, with its fields as attributes.
 Record: TypeAlias = Any
-Value: TypeAlias = Any  # of LLVM's
-
-I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 
 
 def instruction(signature: Any) -> Callable[[Callable[..., Value]], Any]:
@@ -34,16 +32,6 @@ def instruction(signature: Any) -> Callable[[Callable[..., Value]], Any]:
         return intrinsic(resolve)
 
     return define
-
-
-def call(builder: ir.IRBuilder, name: str, result: ir.Type, *values: Value) -> Value:
-    """Call one of LLVM's own functions."""
-    kind = ir.FunctionType(result, [value.type for value in values])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
-
-
-def pointer(builder: ir.IRBuilder, address: Value, kind: ir.Type) -> Value:
-    return builder.inttoptr(address, kind.as_pointer())
 
 
 def fields(integers: str, **others: Any) -> np.dtype[np.void]:
@@ -69,6 +57,11 @@ def floats(builder: ir.IRBuilder, address: Value) -> Value:
 @instruction(types.CPointer(types.int64)(types.int64))
 def integers(builder: ir.IRBuilder, address: Value) -> Value:
     return pointer(builder, address, I64)
+
+
+@instruction(types.CPointer(types.int32)(types.int64))
+def words(builder: ir.IRBuilder, address: Value) -> Value:
+    return pointer(builder, address, I32)
 
 
 @instruction(types.CPointer(types.uint8)(types.int64))

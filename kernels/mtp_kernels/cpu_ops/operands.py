@@ -1,131 +1,116 @@
 """Steps, and the records by which they describe tensors to kernels."""
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
 from mtp_kernels.cpu_ops.memory import fields, reader
-from mtp_kernels.cpu_ops.processor import MULTIPLIES_BF16
-from mtp_kernels.cpu_ops.tiles import STEP_INPUTS
-from mtp_kernels.cpu_ops.vector import BF16, FP16, FP32, INT8, ROUNDING
+from mtp_kernels.cpu_ops.vector import BF16, FP16, FP32, INT8
+from mtp_kernels.settings import Placement
 
-_KINDS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16, torch.int8: INT8}
-
-Matrix: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None]  # weight, scale and bias
+KINDS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16, torch.int8: INT8}
 
 # Which kernel a step is for. Every step's record starts with that and its `Tokens`.
-LINEAR, SWIGLU, QKV, ATTENTION, MERGE, PICK = range(6)
+EMBED, NORM, PACK, LINEAR, SWIGLU, QKV, ATTENTION, MERGE, PICK = range(9)
 HEADER = "kernel tokens"
 header_at = reader(fields(HEADER))
 
 # Strides are in bytes, and an address of 0 means that there is no such tensor.
 VECTOR = fields("address kind")
-MATRIX = fields("address kind stride outputs scale", bias=VECTOR)
 ROWS = fields("address stride")
-CACHE = fields("address sequence_stride head_stride slot_stride dim_stride")
+CACHE = fields("address kind sequence_stride head_stride slot_stride dim_stride")
 _TOKENS = fields("count sequences longest firsts table mask mask_width")
 tokens_at = reader(_TOKENS)
 # The columns of its table.
 SEQUENCE, SLOT, POSITION, INDEX, VERIFIED, TABLE_WIDTH = range(6)
 
-# `counters` has a line of zeros for each thread, to count the jobs taken from its share of each
-# step, and one more for the jobs done. `give_way` is the system's function that yields the core.
-RUN = fields("steps count threads counters line scratch scratch_stride shared give_way")
-
 
 class Tokens:
     """The rows that steps work on. They can change between runs, where the steps can't."""
 
-    def __init__(self, count: int = 0, may_round: bool = False) -> None:
-        """If they `may_round`, they meet bf16 weights as bf16, where that is faster."""
-        self.rounds = may_round and MULTIPLIES_BF16
+    def __init__(self, count: int = 0) -> None:
         self._record = np.array((count, 0, 0, 0, 0, 0, 0), _TOKENS)
         self._arrays: tuple[NDArray[Any], ...] = ()
         self.address: int = self._record.ctypes.data
 
-    def place(
-        self,
-        live: NDArray[np.bool_],
-        slots: Tensor,
-        positions: Tensor,
-        indices: Tensor,
-        verified: Tensor | None = None,
-        mask: Tensor | None = None,
-    ) -> None:
-        """Make the `live` [B, S] tokens the rows. The rest is as the operations take it."""
-        table = np.empty((*live.shape, TABLE_WIDTH), np.int64)
-        table[..., SEQUENCE] = np.arange(len(live))[:, None]
-        for column, values in ((SLOT, slots), (POSITION, positions), (INDEX, indices)):
+    def count(self, rows: int) -> None:
+        """For steps that don't ask where tokens stand."""
+        self._record[()] = rows, 0, 0, 0, 0, 0, 0
+
+    def place(self, placement: Placement, live: NDArray[np.bool_] | None = None) -> None:
+        """Make the tokens the rows: all, or those that are `live` [B, S]."""
+        *columns, verified, mask = placement
+        batch, width = placement.indices.shape
+        table = np.empty((batch, width, TABLE_WIDTH), np.int64)
+        table[..., SEQUENCE] = np.arange(batch)[:, None]
+        for column, values in zip((SLOT, POSITION, INDEX), columns, strict=True):
             table[..., column] = values.numpy()
         table[..., VERIFIED] = 1 << 62 if verified is None else verified.numpy()[:, None]
-        table = table[live]
-        marks = np.empty((0, 0), bool) if mask is None else np.ascontiguousarray(mask.numpy()[live])
-        counts = live.sum(1)
-        firsts = np.concatenate([[0], counts.cumsum()])
-        self._arrays = firsts, table, marks
+        marks = np.empty((batch, width, 0), bool) if mask is None else mask.numpy()
+        firsts = np.arange(batch + 1) * width
+        if live is not None:
+            table, marks, firsts[1:] = table[live], marks[live], live.sum(1).cumsum()
+        self._arrays = firsts, table, np.ascontiguousarray(marks)
         addresses = (array.ctypes.data for array in self._arrays)
-        sizes = len(table), len(live), counts.max(initial=0)
-        self._record[()] = (*sizes, *addresses, marks.shape[1])
+        self._record[()] = firsts[-1], batch, width, *addresses, marks.shape[-1]
 
 
 class Step(NamedTuple):
     record: NDArray[np.void]
     scratch: int  # bytes for each thread
-    held: list[object]  # what the record points to
-    shared: int = 0  # bytes that it leaves for the next step
 
 
 class Operands:
-    """Describes the tensors of one step, and keeps them alive."""
+    """Describes the tensors of a program's steps, keeps them alive, and lends it buffers."""
 
-    def __init__(self, tokens: Tokens) -> None:
-        self._tokens, self._held = tokens, list[object]([tokens])
+    def __init__(self, tokens: Tokens, rows: int) -> None:
+        """`rows` is the most that the tokens will ever be."""
+        self.rows, self._tokens = rows, tokens
+        self._held: list[Tensor] = []
+        self._buffers: dict[tuple[str, int], Tensor] = {}
 
-    def step(
-        self, kernel: int, layout: np.dtype[np.void], *values: Any, scratch: int, shared: int = 0
-    ) -> Step:
-        record = np.array((kernel, self._tokens.address, *values), layout)
-        return Step(record, scratch, self._held, shared)
+    def step(self, kernel: int, layout: np.dtype[np.void], *values: Any, scratch: int = 0) -> Step:
+        return Step(np.array((kernel, self._tokens.address, *values), layout), scratch)
+
+    def buffer(self, role: str, size: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Return [rows, size]. Steps share the one for a role, so that it stays in the cache."""
+        return self.memory(role, self.rows * size, dtype).view(self.rows, size)
+
+    def memory(self, role: str, size: int, dtype: torch.dtype) -> Tensor:
+        if (role, size) not in self._buffers:
+            self._buffers[role, size] = torch.empty(size, dtype=dtype, device="cpu")
+        return self._buffers[role, size]
 
     def address(self, tensor: Tensor | None) -> int:
         if tensor is None:
             return 0
+        if not tensor.is_cpu:
+            raise ValueError(f"the CPU kernels were given a tensor on {tensor.device}")
         self._held.append(tensor)
         return tensor.data_ptr()
 
-    def vector(self, tensor: Tensor | None) -> tuple[int, int]:
+    def vector(self, tensor: Tensor | None, size: int) -> tuple[int, int]:
         if tensor is None:
             return 0, FP32
-        return self.address(tensor.contiguous()), _KINDS[tensor.dtype]
+        expect(tensor.shape == (size,))
+        return self.address(tensor.contiguous()), KINDS[tensor.dtype]
 
-    def rows(self, tensor: Tensor | None) -> tuple[int, int]:
+    def lines(self, tensor: Tensor | None, size: int) -> tuple[int, int]:
         """Describe fp32 [rows, size], whose last stride is 1."""
-        return self.address(tensor), 0 if tensor is None else 4 * tensor.stride(0)
-
-    def matrix(self, weight: Tensor, scale: Tensor | None, bias: Tensor | None) -> tuple[Any, ...]:
-        kind = _KINDS[weight.dtype]
-        if kind == BF16 and self._tokens.rounds:
-            kind = ROUNDING
-        if weight.stride(1) != 1:
-            weight = weight.contiguous()
-        if (short := STEP_INPUTS[kind] - weight.shape[1]) > 0:
-            # A row's last load ends where the row does, so it would start before this one.
-            weight = F.pad(weight, (short, 0)).contiguous()[:, short:]
-        where = self.address(weight), kind, weight.stride(0) * weight.itemsize
-        return *where, weight.shape[0], self.vector(scale)[0], self.vector(bias)
+        if tensor is None:
+            return 0, 0
+        expect(tensor.shape[1] == size and tensor.dtype == torch.float32)
+        return self.address(tensor), 4 * tensor.stride(0)
 
     def cache(self, tensor: Tensor) -> tuple[int, ...]:
-        return self.address(tensor), *(4 * stride for stride in tensor.stride())
+        strides = (tensor.itemsize * stride for stride in tensor.stride())
+        return self.address(tensor), KINDS[tensor.dtype], *strides
 
 
-def as_rows(x: Tensor) -> Tensor:
-    """Return `x` [..., size] as `Operands.rows` takes it."""
-    return x.reshape(-1, x.shape[-1]).float().contiguous()
-
-
-def empty_rows(like: Tensor, size: int) -> Tensor:
-    return like.new_empty(len(like), size)
+def expect(fits: bool) -> None:
+    """Kernels go by addresses, so a wrong size would be an access out of bounds."""
+    if not fits:
+        raise ValueError("the model's tensors have shapes or types that don't fit together")

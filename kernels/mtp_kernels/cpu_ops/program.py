@@ -1,13 +1,45 @@
-"""Running steps one after another, in one compiled call."""
+"""Running steps one after another, in one compiled call on torch's own threads.
 
-from collections.abc import Sequence
+Numba's thread pools would compete with torch's for the cores, and each of them ends the process
+in some case: on a call from two threads at once, or after a fork.
+"""
+
+import ctypes
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from mtp_kernels.cpu_ops.operands import RUN, Step
+from mtp_kernels.cpu_ops.compiling import compile_function
+from mtp_kernels.cpu_ops.operands import Step
+from mtp_kernels.cpu_ops.worker import RUN, work
 
+_TORCH_LIBRARIES = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
 _LINE = 128  # Threads that write within this many bytes of each other slow each other down.
+
+
+class Runtime(NamedTuple):
+    worker: Any
+    parallel_for: Callable[..., int]  # from torch's stable C interface
+    give_way: int
+
+
+@cache
+def runtime() -> Runtime:
+    name = _TORCH_LIBRARIES.get(sys.platform, "libtorch_cpu.so")
+    parallel_for = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / name)).torch_parallel_for
+    parallel_for.argtypes = [*[ctypes.c_int64] * 3, *[ctypes.c_void_p] * 2]
+    if sys.platform == "win32":
+        give_way = ctypes.windll.kernel32.SwitchToThread
+    else:
+        give_way = ctypes.CDLL(None).sched_yield
+    notice = "fused-mtp is compiling its CPU kernels, once; that takes about half a minute."
+    worker = compile_function(work, "worker", 3, notice)
+    return Runtime(worker, parallel_for, ctypes.cast(give_way, ctypes.c_void_p).value or 0)
 
 
 def _whole_lines(size: int) -> int:
@@ -22,27 +54,25 @@ class Program:
         self._addresses = np.array([step.record.ctypes.data for step in steps], np.int64)
         self._threads = 0
 
-    def run(self) -> None:
+    def __call__(self) -> None:
         """Use as many threads as torch does, without holding the interpreter's lock."""
-        # The worker is made of the operations' kernels, whose modules import this one.
-        from mtp_kernels.cpu_ops.runtime import runtime
-
         worker, parallel_for, give_way = runtime()
         if self._threads != torch.get_num_threads():
             self._allocate(torch.get_num_threads(), give_way)
         self._counters.fill(0)
-        if parallel_for(0, self._threads, 1, worker.address, self._run.ctypes.data):
+        if parallel_for(0, self._threads, 1, worker.address, self._run_address):
             raise RuntimeError("torch couldn't start its threads")
 
     def _allocate(self, threads: int, give_way: int) -> None:
         line = _whole_lines(8 * len(self._steps)) + _LINE
         scratch = _whole_lines(max(step.scratch for step in self._steps))
-        sizes = (threads + 1) * line, threads * scratch, max(step.shared for step in self._steps)
-        self._memory = np.empty(sum(sizes) + _LINE, np.uint8)
+        counters = (threads + 1) * line
+        self._memory = np.empty(counters + threads * scratch + _LINE, np.uint8)
         address = self._memory.ctypes.data
         start = _whole_lines(address)
-        self._counters = self._memory[: start - address + sizes[0]]
+        self._counters = self._memory[: start - address + counters]
         steps = self._addresses.ctypes.data, len(self._steps)
-        memory = start, line, start + sizes[0], scratch, start + sizes[0] + sizes[1]
-        self._run = np.array((*steps, threads, *memory, give_way), RUN)
-        self._threads = threads
+        self._run = np.array(
+            (*steps, threads, start, line, start + counters, scratch, give_way), RUN
+        )
+        self._threads, self._run_address = threads, self._run.ctypes.data

@@ -1,190 +1,136 @@
-"""The product that all but attention share: `(rmsnorm(x) * gain) @ weight.T`, a job at a time.
-
-A job is some columns for a block of rows. Each thread normalises and packs the block for itself,
-which saves a barrier and leaves it in that thread's cache. The weight is read where it lies.
-"""
+"""The product that all but attention share, a job at a time: some columns for a block of tiles."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-from torch import Tensor
+import torch
+import torch.nn.functional as F
 
-from mtp_kernels.cpu_ops.memory import Record, fields, floats
-from mtp_kernels.cpu_ops.operands import ROWS, VECTOR, Operands, tokens_at
-from mtp_kernels.cpu_ops.processor import LANES, kernel
-from mtp_kernels.cpu_ops.tiles import STEP_INPUTS, TILE_ROWS, dot
-from mtp_kernels.cpu_ops.vector import (
-    BF16,
-    ROUNDING,
-    VECTOR_BYTES,
-    evens,
-    full,
-    load,
-    load_some,
-    load_stored,
-    odds,
-    rounded_pairs,
-    store,
-    store_some,
-    total,
+from mtp_kernels.compact import stored
+from mtp_kernels.cpu_ops.float_product import STEP_INPUTS
+from mtp_kernels.cpu_ops.inputs import (
+    BLOCKS,
+    CHUNKS,
+    PACKED,
+    Source,
+    ceil_div,
+    pack_steps,
+    tile_address,
+    tile_at,
 )
+from mtp_kernels.cpu_ops.memory import Record, fields
+from mtp_kernels.cpu_ops.operands import KINDS, VECTOR, Operands, Step, expect, tokens_at
+from mtp_kernels.cpu_ops.processor import LANES, MULTIPLIES_BF16, kernel
+from mtp_kernels.cpu_ops.tiles import TILE_ROWS, product, run_tile
+from mtp_kernels.cpu_ops.vector import BF16, ROUNDING, full, load, load_some, load_stored, store
+from mtp_kernels.formats import PANEL, Format
+from mtp_kernels.weight import Weight
 
-COLUMNS = 16  # in a job: a cache line of each row's result
+COLUMNS = PANEL  # in a job: a cache line of each row's result
 _BLOCK_BYTES = 1 << 18  # of packed rows, which stay in the second-level cache
-_PREFETCH_BYTES = 8192
 
-_PART = fields("size", x=ROWS, gain=VECTOR)
-# A row is one part, or two that are normalised apart and joined. `normed` gets a copy of it.
-INPUT = fields("size block_rows", first=_PART, second=_PART, normed=ROWS, eps=np.float64)
-
-
-def describe_input(
-    operands: Operands,
-    parts: Sequence[tuple[Tensor, Tensor | None]],
-    eps: float,
-    columns: int,
-    normed: Tensor | None = None,
-) -> tuple[tuple[Any, ...], int]:
-    """Return an `INPUT` of rows and gains, and the scratch for jobs of `columns` products."""
-    size = sum(x.shape[1] for x, _ in parts)
-    block_rows = TILE_ROWS * min(max(_BLOCK_BYTES // (4 * size * TILE_ROWS), 4), 16)
-    described = [(x.shape[1], operands.rows(x), operands.vector(gain)) for x, gain in parts]
-    first, second, *_ = *described, (0, (0, 0), (0, 0))
-    rows = min(block_rows, len(parts[0][0])) + 1
-    scratch = 4 * rows * (size + columns + 64)
-    return (size, block_rows, first, second, operands.rows(normed), eps), scratch
+# `lead` is how far ahead it is prefetched. A quantised one's `stride` is a row's share of a panel.
+MATRIX = fields("function address stride lead inputs outputs scale", bias=VECTOR, x=PACKED)
+# The tiles in a job, and where its products lie in a thread's scratch.
+JOBS = fields("block_tiles products")
 
 
-@kernel
-def ceil_div(amount: int, unit: int) -> int:
-    return (amount + unit - 1) // unit
+class Projection(NamedTuple):
+    steps: list[Step]  # that pack the input
+    jobs: tuple[int, int]
+    matrices: list[tuple[Any, ...]]
+    scratch: int
+
+
+def describe(
+    operands: Operands, source: Source, weights: Sequence[Weight], columns: int
+) -> Projection:
+    """Describe the products of one input with some weights, in jobs of that many columns."""
+    expect(all(weight.has_sizes(source.size) for weight in weights))
+    kinds = list(map(_input_kind, weights))
+    steps, packed = pack_steps(operands, source, kinds)
+    matrices = [
+        (*_matrix(operands, weight, kind), packed[kind])
+        for weight, kind in zip(weights, kinds, strict=True)
+    ]
+    tile_bytes = TILE_ROWS * sum(row_bytes for *_, row_bytes in packed.values())
+    block_tiles, products = min(max(_BLOCK_BYTES // tile_bytes, 4), 16), steps[-1].scratch
+    scratch = products + 4 * block_tiles * TILE_ROWS * columns + 64
+    return Projection(steps, (block_tiles, products), matrices, scratch)
+
+
+def _input_kind(weight: Weight) -> int:
+    if isinstance(format := weight.format, Format):
+        return BLOCKS if format.group else CHUNKS
+    kind = KINDS[format]
+    return ROUNDING if kind == BF16 and weight.takes_bf16 and MULTIPLIES_BF16 else kind
+
+
+def _matrix(operands: Operands, weight: Weight, kind: int) -> tuple[Any, ...]:
+    data, (outputs, inputs) = stored(weight.data), weight.data.shape
+    if isinstance(format := weight.format, Format):
+        function, stride, lead = product(format), data.stride(0) // PANEL, 4096
+    else:
+        if data.stride(1) != 1:
+            data = data.contiguous()
+        if (short := STEP_INPUTS[kind] - inputs) > 0:
+            # A row's last load ends where the row does, so it would start before this one.
+            data = F.pad(data, (short, 0)).contiguous()[:, short:]
+        function, stride = product(kind), data.stride(0) * data.itemsize
+        lead = max(8192, 8 * stride)
+    expect(weight.scale is None or weight.scale.dtype == torch.float32)
+    scale, bias = operands.vector(weight.scale, outputs)[0], operands.vector(weight.bias, outputs)
+    return function.address, operands.address(data), stride, lead, inputs, outputs, scale, bias
 
 
 @kernel
 def count_blocks(step: Record) -> int:
-    return ceil_div(tokens_at(step.tokens).count, step.input.block_rows)
+    return ceil_div(ceil_div(tokens_at(step.tokens).count, TILE_ROWS), step.jobs.block_tiles)
 
 
 @kernel
-def normalize(x: int, size: int, gain: Record, eps: float, out: int) -> None:
-    """Store `rmsnorm(x) * gain`, or without a gain, a copy."""
-    if not gain.address:
-        for i in range(0, size, LANES):
-            store_some(out + 4 * i, load_some(x + 4 * i, size - i), size - i)
-        return
-    squares = full(0)
-    for i in range(0, size, LANES):
-        values = load_some(x + 4 * i, size - i)
-        squares = squares + values * values
-    scale = full(1 / np.sqrt(total(squares) / size + eps))
-    for i in range(0, size, LANES):
-        gains = load_stored(gain.address, gain.kind, i, size - i)
-        store_some(out + 4 * i, load_some(x + 4 * i, size - i) * scale * gains, size - i)
-
-
-@kernel
-def _padded_size(source: Record) -> int:
-    return ceil_div(source.size, 32) * 32
-
-
-@kernel
-def _tile_height(rows: int) -> int:
-    return ceil_div(rows, ceil_div(rows, TILE_ROWS))
-
-
-@kernel
-def _pack_row(line: int, size: int, kind: int, out: int, stride: int) -> None:
-    """Spread a row's vectors `stride` apart, in the order in which `dot` meets the weights."""
-    step = STEP_INPUTS[kind]
-    gap, values = -size % step, floats(line)
-    if gap:
-        for i in range(size - 1, size + gap - step - 1, -1):
-            values[i + gap] = values[i]
-        for i in range(size + gap - step, size + 2 * gap - step):
-            values[i] = 0
-    for i in range(0, size, step):
-        vector, target = load(line + 4 * i), out + i // LANES * stride
-        if kind == BF16:
-            following = load(line + 4 * i + VECTOR_BYTES)
-            store(target, evens(vector, following))
-            store(target + stride, odds(vector, following))
-        elif kind == ROUNDING:
-            store(out + i // step * stride, rounded_pairs(vector, load(line + 4 * (i + LANES))))
-        else:
-            store(target, vector)
-
-
-@kernel
-def _pack(source: Record, kind: int, first: int, rows: int, scratch: int, copies: bool) -> None:
-    line_bytes, height = 4 * _padded_size(source), _tile_height(rows)
-    line = scratch + rows * line_bytes
-    for row in range(rows):
-        offset = 0
-        for part in (source.first, source.second):
-            x = part.x.address + (first + row) * part.x.stride
-            normalize(x, part.size, part.gain, source.eps, line + offset)
-            offset += 4 * part.size
-        if copies:
-            normed = source.normed.address + (first + row) * source.normed.stride
-            for i in range(0, source.size, LANES):
-                store_some(normed + 4 * i, load(line + 4 * i), source.size - i)
-        top = row - row % height
-        out = scratch + top * line_bytes + (row - top) * VECTOR_BYTES
-        _pack_row(line, source.size, kind, out, min(height, rows - top) * VECTOR_BYTES)
-
-
-@kernel
-def begin_job(
-    step: Record, kind: int, job: int, jobs: int, previous: int, scratch: int
-) -> tuple[int, int, int, int]:
-    """Have a job's rows packed, given the `previous` job that this thread did for the step.
-
-    Returns its number within the block, the first row, the rows, and where the products go.
-    """
+def locate_job(step: Record, job: int, jobs: int) -> tuple[int, tuple[int, int], int, int]:
+    """Return a job's number within its block, its range of tiles, its first row, and its rows."""
     count, blocks = tokens_at(step.tokens).count, count_blocks(step)
-    block, number = divmod(job, jobs // blocks)
-    # Blocks are whole tiles, and as even as that allows.
-    tiles = ceil_div(count, TILE_ROWS)
-    first = tiles * block // blocks * TILE_ROWS
-    rows = min(tiles * (block + 1) // blocks * TILE_ROWS, count) - first
-    copies = number == 0 and step.input.normed.address != 0
-    if copies or previous // (jobs // blocks) != block:
-        _pack(step.input, kind, first, rows, scratch, copies)
-    return number, first, rows, scratch + 4 * (rows + 1) * _padded_size(step.input)
+    (block, number), tiles = divmod(job, jobs // blocks), ceil_div(count, TILE_ROWS)
+    start, stop = tiles * block // blocks, tiles * (block + 1) // blocks
+    first = tile_at(count, start)[0]
+    return number, (start, stop), first, tile_at(count, stop)[0] - first
 
 
 @kernel
 def multiply(
-    source: Record,
     matrix: Record,
-    first: int,
-    columns: int,
-    rows: int,
+    column: int,
+    count: int,
+    tiles: tuple[int, int],
     scratch: int,
     out: int,
     out_stride: int,
 ) -> None:
-    """Store the packed rows' products with up to `COLUMNS` rows of a weight, scaled and biased."""
-    height, weight = _tile_height(rows), matrix.address + first * matrix.stride
-    tiles, line_bytes = ceil_div(rows, height), 4 * _padded_size(source)
-    span = columns * matrix.stride
+    """Store some tiles' products with the panel at `column`, scaled and biased.
+
+    `count` is the rows of the whole step.
+    """
+    columns, share = min(COLUMNS, matrix.outputs - column), tiles[1] - tiles[0]
+    weight, span, rows = matrix.address + column * matrix.stride, columns * matrix.stride, 0
     # One tile streams the weight. Several share the fetching of the next job's.
-    ahead = weight + (max(_PREFETCH_BYTES, 8 * matrix.stride) if tiles == 1 else span)
-    for tile in range(tiles):
-        top = tile * height
-        dot(
-            matrix.kind, min(height, rows - top), scratch + top * line_bytes,
-            weight, matrix.stride, columns, source.size, out + top * out_stride, out_stride,
-            ahead + tile * span // tiles, tiles,
+    ahead = weight + (matrix.lead if share == 1 else span)
+    for tile in range(share):
+        first, height = tile_at(count, tiles[0] + tile)
+        run_tile(
+            matrix.function, height, tile_address(matrix.x, count, first, scratch),
+            weight, matrix.stride, columns, matrix.inputs, out + rows * out_stride, out_stride,
+            ahead + tile * span // share, share,
         )  # fmt: skip
+        rows += height
     if matrix.scale or matrix.bias.address:
         for i in range(0, columns, LANES):
             scale, bias = full(1), full(0)
             if matrix.scale:
-                scale = load_some(matrix.scale + 4 * (first + i), columns - i)
+                scale = load_some(matrix.scale + 4 * (column + i), columns - i)
             if matrix.bias.address:
-                bias = load_stored(matrix.bias.address, matrix.bias.kind, first + i, columns - i)
+                bias = load_stored(matrix.bias.address, matrix.bias.kind, column + i, columns - i)
             for row in range(rows):
                 products = out + row * out_stride + 4 * i
                 store(products, load(products) * scale + bias)

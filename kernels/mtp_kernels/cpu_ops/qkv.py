@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from mtp_kernels.cpu_ops.inputs import Source, ceil_div, normalize
 from mtp_kernels.cpu_ops.memory import Record, fields, floats, integers, reader
 from mtp_kernels.cpu_ops.operands import (
     CACHE,
     HEADER,
-    MATRIX,
     POSITION,
     QKV,
     ROWS,
@@ -18,32 +17,30 @@ from mtp_kernels.cpu_ops.operands import (
     SLOT,
     TABLE_WIDTH,
     VECTOR,
-    Matrix,
     Operands,
     Step,
-    Tokens,
-    as_rows,
-    empty_rows,
+    expect,
     tokens_at,
 )
 from mtp_kernels.cpu_ops.processor import LANES, kernel
-from mtp_kernels.cpu_ops.program import Program
 from mtp_kernels.cpu_ops.projection import (
     COLUMNS,
-    INPUT,
-    begin_job,
-    ceil_div,
+    JOBS,
+    MATRIX,
     count_blocks,
-    describe_input,
+    describe,
+    locate_job,
     multiply,
-    normalize,
 )
-from mtp_kernels.cpu_ops.vector import load, load_some, store_some
+from mtp_kernels.cpu_ops.vector import FP16, FP32, load, load_some, store_halves, store_some
+from mtp_kernels.settings import Caches, Rotation
+from mtp_kernels.weight import Weight
 
 _PROJECTION = fields("", matrix=MATRIX, gain=VECTOR, cache=CACHE)
 _LAYOUT = fields(
     f"{HEADER} head_dim rotary_dim capacity table_rows interleaved",
-    input=INPUT,
+    eps=np.float64,
+    jobs=JOBS,
     query=_PROJECTION,
     key=_PROJECTION,
     value=_PROJECTION,
@@ -53,74 +50,25 @@ _LAYOUT = fields(
 _step_at = reader(_LAYOUT)
 
 
-def run(
-    x: Tensor,
-    gain: Tensor,
-    query_weight: Tensor,
-    key_weight: Tensor,
-    value_weight: Tensor,
-    query_scale: Tensor | None,
-    key_scale: Tensor | None,
-    value_scale: Tensor | None,
-    query_bias: Tensor | None,
-    key_bias: Tensor | None,
-    value_bias: Tensor | None,
-    query_gain: Tensor | None,
-    key_gain: Tensor | None,
-    positions: Tensor,
-    slots: Tensor,
-    cos_sin: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    eps: float,
-    interleaved: bool,
-) -> Tensor:
-    (batch, count), (_, kv_heads, capacity, head_dim) = slots.shape, key_cache.shape
-    rows, tokens = as_rows(x), Tokens()
-    caches, written = (key_cache, value_cache), slots
-    if x.dtype != torch.float32:  # The kernel writes fp32, which torch then rounds into the slots.
-        keys, values = rows.new_empty(2, batch, kv_heads, max(count, 1), head_dim)
-        caches, written = (keys, values), torch.arange(count, device=x.device)
-    tokens.place(np.ones(slots.shape, bool), written, positions, positions)
-    matrices = (
-        (query_weight, query_scale, query_bias),
-        (key_weight, key_scale, key_bias),
-        (value_weight, value_scale, value_bias),
-    )
-    out, rope = empty_rows(rows, len(query_weight)), (cos_sin.contiguous(), interleaved)
-    step = qkv_step(tokens, rows, gain, eps, matrices, (query_gain, key_gain), *rope, caches, out)
-    Program([step]).run()
-    if written is not slots:
-        sequence, token = ((slots >= 0) & (slots < capacity)).nonzero(as_tuple=True)
-        for cache, new in zip((key_cache, value_cache), caches, strict=True):
-            cache[sequence, :, slots[sequence, token]] = new[sequence, :, token].to(x.dtype)
-    torch.autograd.graph.increment_version([key_cache, value_cache])
-    return out.view(batch, count, len(query_weight) // head_dim, head_dim).to(x.dtype)
-
-
-def qkv_step(
-    tokens: Tokens,
-    x: Tensor,
-    gain: Tensor,
-    eps: float,
-    matrices: Sequence[Matrix],
-    head_gains: tuple[Tensor | None, Tensor | None],
-    cos_sin: Tensor,
-    interleaved: bool,
-    caches: tuple[Tensor, Tensor],
+def qkv_steps(
+    operands: Operands,
+    source: Source,
+    weights: Sequence[Weight],
+    rotation: Rotation,
+    caches: Caches,
     out: Tensor,
-) -> Step:
-    """`matrices` are for q, k and v, `head_gains` for q and k, and the fp32 `caches` k and v."""
-    operands, (_, _, capacity, head_dim) = Operands(tokens), caches[0].shape
-    source, scratch = describe_input(operands, [(x, gain)], eps, head_dim)
-    stores = (0, 0, 0, 0, 0), *map(operands.cache, caches)
-    projections = (
-        (operands.matrix(*matrix), operands.vector(head_gain), store)
-        for matrix, head_gain, store in zip(matrices, (*head_gains, None), stores, strict=True)
-    )
-    sizes = head_dim, cos_sin.shape[1], capacity, len(cos_sin), interleaved
-    values = *sizes, source, *projections, operands.rows(cos_sin), operands.rows(out)
-    return operands.step(QKV, _LAYOUT, *values, scratch=scratch)
+) -> list[Step]:
+    """The caches are fp32, or fp16 with adjacent dimensions."""
+    (_, kv_heads, capacity, head_dim), (rows, turned) = caches[0].shape, rotation.cos_sin.shape
+    queries, keys, values = (weight.outputs for weight in weights)
+    expect(keys == values == kv_heads * head_dim and queries % keys == 0 and turned <= head_dim)
+    steps, jobs, matrices, scratch = describe(operands, source, weights, head_dim + 2 * COLUMNS)
+    gains = (operands.vector(gain, head_dim) for gain in (*rotation[2:], None))
+    stores = (0, FP32, 0, 0, 0, 4), *map(operands.cache, caches)
+    sizes = head_dim, turned, capacity, rows, rotation.interleaved, source.parts[0][1].eps
+    tensors = operands.lines(rotation.cos_sin.contiguous(), turned), operands.lines(out, queries)
+    record = *sizes, jobs, *zip(matrices, gains, stores, strict=True), *tensors
+    return [*steps, operands.step(QKV, _LAYOUT, *record, scratch=scratch)]
 
 
 @kernel
@@ -149,38 +97,45 @@ def _rotate(step: Record, head: int, position: int) -> None:
 
 
 @kernel
-def _copy(source: int, size: int, out: int, stride: int) -> None:
-    if stride == 4:
+def _copy(source: int, size: int, out: int, cache: Record) -> None:
+    if cache.kind == FP16:
+        for i in range(0, size, LANES):
+            store_halves(out + 2 * i, load(source + 4 * i), size - i)
+    elif cache.dim_stride == 4:
         for i in range(0, size, LANES):
             store_some(out + 4 * i, load(source + 4 * i), size - i)
     else:
         for i in range(size):
-            floats(out + i * stride)[0] = floats(source)[i]
+            floats(out + i * cache.dim_stride)[0] = floats(source)[i]
 
 
 @kernel
-def qkv_job(address: int, job: int, jobs: int, previous: int, scratch: int) -> None:
+def qkv_job(address: int, job: int, jobs: int, scratch: int) -> None:
     step = _step_at(address)
-    part, size = step.query, step.head_dim
-    head, first, rows, products = begin_job(step, part.matrix.kind, job, jobs, previous, scratch)
+    part, size, tokens = step.query, step.head_dim, tokens_at(step.tokens)
+    head, tiles, first, rows = locate_job(step, job, jobs)
     heads, kv_heads = part.matrix.outputs // size, step.key.matrix.outputs // size
     is_query, is_value = head < heads, head >= heads + kv_heads
     if not is_query:
         part, head = step.value if is_value else step.key, (head - heads) % kv_heads
-    stride, cache = 4 * COLUMNS * ceil_div(size, COLUMNS), part.cache
-    for i in range(0, size, COLUMNS):
-        column, columns = head * size + i, min(COLUMNS, size - i)
-        multiply(step.input, part.matrix, column, columns, rows, scratch, products + 4 * i, stride)
+    # A head may begin inside a panel.
+    products, skipped, cache = scratch + step.jobs.products, head * size % COLUMNS, part.cache
+    stride = 4 * COLUMNS * ceil_div(skipped + size, COLUMNS)
+    for i in range(0, skipped + size, COLUMNS):
+        column = head * size - skipped + i
+        multiply(part.matrix, column, tokens.count, tiles, scratch, products + 4 * i, stride)
     for row in range(rows):
-        values = products + row * stride
-        token = integers(tokens_at(step.tokens).table + 8 * TABLE_WIDTH * (first + row))
+        values = products + row * stride + 4 * skipped
+        token = integers(tokens.table + 8 * TABLE_WIDTH * (first + row))
         if part.gain.address:
-            normalize(values, size, part.gain, step.input.eps, values)
+            normalize(values, size, part.gain, step.eps, values)
         if not is_value:
             _rotate(step, values, token[POSITION])
         if is_query:
             out = step.out.address + (first + row) * step.out.stride + 4 * head * size
-            _copy(values, size, out, 4)
         elif 0 <= token[SLOT] < step.capacity:
             out = cache.address + token[SEQUENCE] * cache.sequence_stride + head * cache.head_stride
-            _copy(values, size, out + token[SLOT] * cache.slot_stride, cache.dim_stride)
+            out += token[SLOT] * cache.slot_stride
+        else:
+            continue
+        _copy(values, size, out, cache)

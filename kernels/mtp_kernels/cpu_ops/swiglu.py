@@ -1,68 +1,36 @@
 """`norm_swiglu`: a job takes matching gate and up rows, so neither is written out."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
+from mtp_kernels.cpu_ops.inputs import Source, ceil_div
 from mtp_kernels.cpu_ops.memory import fields, reader
-from mtp_kernels.cpu_ops.operands import (
-    HEADER,
-    MATRIX,
-    ROWS,
-    SWIGLU,
-    Matrix,
-    Operands,
-    Step,
-    Tokens,
-    as_rows,
-    empty_rows,
-)
+from mtp_kernels.cpu_ops.operands import HEADER, ROWS, SWIGLU, Operands, Step, expect, tokens_at
 from mtp_kernels.cpu_ops.processor import LANES, kernel
-from mtp_kernels.cpu_ops.program import Program
 from mtp_kernels.cpu_ops.projection import (
     COLUMNS,
-    INPUT,
-    begin_job,
-    ceil_div,
+    JOBS,
+    MATRIX,
     count_blocks,
-    describe_input,
+    describe,
+    locate_job,
     multiply,
 )
 from mtp_kernels.cpu_ops.vector import exp, full, load, store_some
+from mtp_kernels.weight import Weight
 
-_LAYOUT = fields(HEADER, input=INPUT, gate=MATRIX, up=MATRIX, out=ROWS)
+_LAYOUT = fields(HEADER, jobs=JOBS, gate=MATRIX, up=MATRIX, out=ROWS)
 _step_at = reader(_LAYOUT)
 
 
-def run(
-    x: Tensor,
-    gain: Tensor,
-    gate_weight: Tensor,
-    up_weight: Tensor,
-    gate_scale: Tensor | None,
-    up_scale: Tensor | None,
-    gate_bias: Tensor | None,
-    up_bias: Tensor | None,
-    eps: float,
-) -> Tensor:
-    rows, width = as_rows(x), len(up_weight)
-    out = empty_rows(rows, width)
-    gate, up = (gate_weight, gate_scale, gate_bias), (up_weight, up_scale, up_bias)
-    Program([swiglu_step(Tokens(len(rows)), rows, gain, eps, gate, up, out)]).run()
-    return out.view(*x.shape[:-1], width).to(x.dtype)
-
-
-def swiglu_step(
-    tokens: Tokens,
-    x: Tensor,
-    gain: Tensor,
-    eps: float,
-    gate: Matrix,
-    up: Matrix,
-    out: Tensor,
-) -> Step:
-    operands = Operands(tokens)
-    source, scratch = describe_input(operands, [(x, gain)], eps, 2 * COLUMNS)
-    values = source, operands.matrix(*gate), operands.matrix(*up), operands.rows(out)
-    return operands.step(SWIGLU, _LAYOUT, *values, scratch=scratch)
+def swiglu_steps(
+    operands: Operands, source: Source, weights: Sequence[Weight], out: Tensor
+) -> list[Step]:
+    expect(weights[0].outputs == weights[1].outputs)
+    steps, jobs, matrices, scratch = describe(operands, source, weights, 2 * COLUMNS)
+    values = jobs, *matrices, operands.lines(out, weights[0].outputs)
+    return [*steps, operands.step(SWIGLU, _LAYOUT, *values, scratch=scratch)]
 
 
 @kernel
@@ -72,13 +40,14 @@ def count_swiglu_jobs(address: int) -> int:
 
 
 @kernel
-def swiglu_job(address: int, job: int, jobs: int, previous: int, scratch: int) -> None:
+def swiglu_job(address: int, job: int, jobs: int, scratch: int) -> None:
     step = _step_at(address)
-    number, first, rows, gates = begin_job(step, step.gate.kind, job, jobs, previous, scratch)
-    column, ups = number * COLUMNS, gates + 4 * COLUMNS * rows
-    columns = min(COLUMNS, step.gate.outputs - column)
-    multiply(step.input, step.gate, column, columns, rows, scratch, gates, 4 * COLUMNS)
-    multiply(step.input, step.up, column, columns, rows, scratch, ups, 4 * COLUMNS)
+    number, tiles, first, rows = locate_job(step, job, jobs)
+    column, gates = number * COLUMNS, scratch + step.jobs.products
+    columns, count = min(COLUMNS, step.gate.outputs - column), tokens_at(step.tokens).count
+    ups = gates + 4 * COLUMNS * rows
+    multiply(step.gate, column, count, tiles, scratch, gates, 4 * COLUMNS)
+    multiply(step.up, column, count, tiles, scratch, ups, 4 * COLUMNS)
     for row in range(rows):
         out = step.out.address + (first + row) * step.out.stride + 4 * column
         for i in range(0, columns, LANES):

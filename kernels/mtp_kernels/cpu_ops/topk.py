@@ -4,21 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mtp_kernels.cpu_ops.linear import linear_step
 from mtp_kernels.cpu_ops.memory import Record, fields, floats, integers, reader
-from mtp_kernels.cpu_ops.operands import (
-    HEADER,
-    PICK,
-    ROWS,
-    Operands,
-    Tokens,
-    as_rows,
-    empty_rows,
-    tokens_at,
-)
+from mtp_kernels.cpu_ops.operands import HEADER, PICK, ROWS, Operands, Step, expect
 from mtp_kernels.cpu_ops.processor import LANES, kernel
-from mtp_kernels.cpu_ops.program import Program
 from mtp_kernels.cpu_ops.vector import exceeds, exp, full, load, load_some, store, total
+from mtp_kernels.settings import Ranking
 
 _LAYOUT = fields(
     f"{HEADER} size k token_ids best probabilities",
@@ -31,37 +21,19 @@ _LAYOUT = fields(
 _step_at = reader(_LAYOUT)
 
 
-def run(
-    x: Tensor,
-    gain: Tensor | None,
-    weight: Tensor,
-    weight_scale: Tensor | None,
-    token_ids: Tensor | None,
+def pick_step(
+    operands: Operands,
+    products: Tensor,
+    ranking: Ranking,
     noise: Tensor | None,
-    eps: float,
-    k: int,
-    logit_scale: float,
-    logit_cap: float | None,
-    temperature: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    rows, size, shape = as_rows(x), weight.shape[0], (*x.shape[:-1], k)
-    tokens, matrix = Tokens(rows.shape[0]), (weight, weight_scale, None)
-    products, normed = empty_rows(rows, size + LANES), torch.empty_like(rows)
-    best, probabilities = rows.new_empty(shape, dtype=torch.int64), rows.new_empty(shape)
-    operands, ids = Operands(tokens), None if token_ids is None else token_ids.contiguous()
-    values = (
-        *(size, k, *map(operands.address, (ids, best, probabilities))),
-        *(operands.rows(products), operands.rows(None if noise is None else as_rows(noise))),
-        *(logit_scale, logit_cap or 0.0, temperature),
-    )
-    product = linear_step(tokens, [(rows, gain)], eps, matrix, products, normed=normed)
-    Program([product, operands.step(PICK, _LAYOUT, *values, scratch=0)]).run()
-    return normed.view(x.shape).to(x.dtype), best, probabilities
-
-
-@kernel
-def count_pick_jobs(address: int) -> int:
-    return tokens_at(_step_at(address).tokens).count
+    results: tuple[Tensor, Tensor],
+) -> Step:
+    """`products` has room for a vector after each row. `results` are tokens and probabilities."""
+    (k, scale, cap, temperature, ids), size = ranking, products.shape[1]
+    expect(k <= size and (ids is None or (ids.shape, ids.dtype) == ((size,), torch.int64)))
+    addresses = map(operands.address, (None if ids is None else ids.contiguous(), *results))
+    lines = operands.lines(products, size), operands.lines(noise, size)
+    return operands.step(PICK, _LAYOUT, size, k, *addresses, *lines, scale, cap or 0.0, temperature)
 
 
 @kernel

@@ -8,7 +8,19 @@ from llvmlite import ir
 from numba import types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from mtp_kernels.cpu_ops.memory import I8, I16, I32, I64, Value, call, instruction, pointer
+from mtp_kernels.cpu_ops.emitting import (
+    I8,
+    I16,
+    I32,
+    I64,
+    Value,
+    call,
+    multiply_add,
+    pointer,
+    spread,
+    widen,
+)
+from mtp_kernels.cpu_ops.memory import instruction
 from mtp_kernels.cpu_ops.processor import CONVERTS_FP16, LANES, kernel
 
 Vector: TypeAlias = Any
@@ -56,15 +68,6 @@ def every(value: float) -> Value:
     return (WORDS if isinstance(value, int) else FLOATS)([value] * LANES)
 
 
-def spread(builder: ir.IRBuilder, scalar: Value) -> Value:
-    empty = ir.VectorType(scalar.type, LANES)(None)
-    return builder.shuffle_vector(builder.insert_element(empty, scalar, I32(0)), empty, WORDS(None))
-
-
-def multiply_add(builder: ir.IRBuilder, *values: Value) -> Value:
-    return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, *values)
-
-
 def multiply_add_pairs(builder: ir.IRBuilder, left: Value, right: Value, total: Value) -> Value:
     """Each lane of `left` and `right` holds two of bf16."""
     words = (builder.bitcast(value, WORDS) for value in (left, right))
@@ -76,26 +79,18 @@ def alternate(builder: ir.IRBuilder, left: Value, right: Value, first: int) -> V
     return builder.shuffle_vector(left, right, WORDS(list(range(first, 2 * LANES, 2))))
 
 
-def widen(builder: ir.IRBuilder, stored: Value, kind: int) -> Value:
+def to_floats(builder: ir.IRBuilder, stored: Value, kind: int) -> Value:
     """Convert a vector of `STORED[kind]` to fp32, exactly."""
     if kind == FP32:
         return stored
     if kind == INT8:
         return builder.sitofp(stored, FLOATS)
-    if kind == BF16:
-        return builder.bitcast(builder.shl(builder.zext(stored, WORDS), every(16)), FLOATS)
-    if CONVERTS_FP16:
-        return builder.fpext(builder.bitcast(stored, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
-    # LLVM would call a library function that isn't there. Move the bits, and mend the exponent.
-    bits = builder.and_(builder.shl(builder.sext(stored, WORDS), every(13)), every(-0x70002000))
-    is_special = builder.icmp_signed("==", builder.and_(bits, every(31 << 23)), every(31 << 23))
-    bits = builder.select(is_special, builder.or_(bits, every(255 << 23)), bits)
-    return builder.fmul(builder.bitcast(bits, FLOATS), every(2.0**112))
+    return widen(builder, stored, kind == BF16, CONVERTS_FP16)
 
 
 def _first_lanes(builder: ir.IRBuilder, count: Value) -> Value:
     lanes = WORDS(list(range(LANES)))
-    return builder.icmp_signed("<", lanes, spread(builder, builder.trunc(count, I32)))
+    return builder.icmp_signed("<", lanes, spread(builder, builder.trunc(count, I32), LANES))
 
 
 def _loader(kind: int) -> Any:
@@ -117,7 +112,7 @@ def _loader(kind: int) -> Any:
         result = builder.phi(stored)
         result.add_incoming(*whole)
         result.add_incoming(*part)
-        return widen(builder, result, kind)
+        return to_floats(builder, result, kind)
 
     return load_some
 
@@ -146,20 +141,36 @@ def store(builder: ir.IRBuilder, address: Value, vector: Value) -> None:
     builder.store(vector, pointer(builder, address, FLOATS), align=4)
 
 
-@instruction(types.void(types.int64, _VECTOR, types.int64))
-def store_some(builder: ir.IRBuilder, address: Value, vector: Value, count: Value) -> None:
-    target = pointer(builder, address, FLOATS)
+def _store_lanes(builder: ir.IRBuilder, address: Value, vector: Value, count: Value) -> None:
+    target = pointer(builder, address, vector.type)
     with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as branches:
         with branches[0]:
-            builder.store(vector, target, align=4)
+            builder.store(vector, target, align=2)
         with branches[1]:
-            name, mask = f"llvm.masked.store.v{LANES}f32.p0", _first_lanes(builder, count)
-            call(builder, name, ir.VoidType(), vector, target, I32(4), mask)
+            name = f"llvm.masked.store.v{LANES}{vector.type.element.intrinsic_name}.p0"
+            call(builder, name, ir.VoidType(), vector, target, I32(2), _first_lanes(builder, count))
+
+
+store_some = instruction(types.void(types.int64, _VECTOR, types.int64))(_store_lanes)
+
+
+@instruction(types.void(types.int64, _VECTOR, types.int64))
+def store_halves(builder: ir.IRBuilder, address: Value, vector: Value, count: Value) -> None:
+    """Round to fp16. Where the processor can't, no cache has that type."""
+    if CONVERTS_FP16:
+        halves = builder.fptrunc(vector, ir.VectorType(ir.HalfType(), LANES))
+        _store_lanes(builder, address, builder.bitcast(halves, STORED[FP16]), count)
+
+
+@instruction(_VECTOR(_VECTOR, _VECTOR, _VECTOR))
+def fused(builder: ir.IRBuilder, left: Value, right: Value, term: Value) -> Value:
+    """`left * right + term`, rounded as the tiles round it."""
+    return multiply_add(builder, left, right, term)
 
 
 @instruction(_VECTOR(types.float32))
 def full(builder: ir.IRBuilder, scalar: Value) -> Value:
-    return spread(builder, scalar)
+    return spread(builder, scalar, LANES)
 
 
 @instruction(_VECTOR(_VECTOR, _VECTOR))
@@ -192,7 +203,7 @@ def higher(builder: ir.IRBuilder, left: Value, right: Value) -> Value:
 @instruction(types.boolean(_VECTOR, types.float32))
 def exceeds(builder: ir.IRBuilder, vector: Value, limit: Value) -> Value:
     """Whether any lane does."""
-    lanes = builder.fcmp_ordered(">", vector, spread(builder, limit))
+    lanes = builder.fcmp_ordered(">", vector, spread(builder, limit, LANES))
     return call(builder, f"llvm.vector.reduce.or.v{LANES}i1", ir.IntType(1), lanes)
 
 
@@ -200,6 +211,15 @@ def exceeds(builder: ir.IRBuilder, vector: Value, limit: Value) -> Value:
 def total(builder: ir.IRBuilder, vector: Value) -> Value:
     for _ in range(LANES.bit_length() - 1):
         vector = builder.fadd(*(alternate(builder, vector, vector, first) for first in (0, 1)))
+    return builder.extract_element(vector, I32(0))
+
+
+@instruction(types.float32(_VECTOR))
+def highest(builder: ir.IRBuilder, vector: Value) -> Value:
+    """No lane may be NaN."""
+    for _ in range(LANES.bit_length() - 1):
+        left, right = (alternate(builder, vector, vector, first) for first in (0, 1))
+        vector = builder.select(builder.fcmp_ordered(">", right, left), right, left)
     return builder.extract_element(vector, I32(0))
 
 

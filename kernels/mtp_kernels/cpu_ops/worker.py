@@ -5,21 +5,40 @@ waits for ever, however few of the threads really start.
 """
 
 from mtp_kernels.cpu_ops.attention import attention_job, count_attention_jobs
+from mtp_kernels.cpu_ops.embedding import embedding_job
+from mtp_kernels.cpu_ops.inputs import ceil_div, norm_job, pack_job
 from mtp_kernels.cpu_ops.linear import count_linear_jobs, linear_job
 from mtp_kernels.cpu_ops.memory import (
     atomic_add,
     atomic_load,
     call_address,
+    fields,
     integers,
     pause,
     reader,
 )
-from mtp_kernels.cpu_ops.operands import LINEAR, PICK, QKV, RUN, SWIGLU, header_at
+from mtp_kernels.cpu_ops.operands import (
+    ATTENTION,
+    EMBED,
+    LINEAR,
+    MERGE,
+    NORM,
+    PACK,
+    PICK,
+    QKV,
+    SWIGLU,
+    header_at,
+    tokens_at,
+)
 from mtp_kernels.cpu_ops.processor import kernel
 from mtp_kernels.cpu_ops.qkv import count_qkv_jobs, qkv_job
 from mtp_kernels.cpu_ops.swiglu import count_swiglu_jobs, swiglu_job
-from mtp_kernels.cpu_ops.topk import count_pick_jobs, pick_job
+from mtp_kernels.cpu_ops.tiles import TILE_ROWS
+from mtp_kernels.cpu_ops.topk import pick_job
 
+# `counters` has a line of zeros for each thread, to count the jobs taken from its share of each
+# step, and one more for the jobs done. `give_way` is the system's function that yields the core.
+RUN = fields("steps count threads counters line scratch scratch_stride give_way")
 _run_at = reader(RUN)
 _MAX_CLAIM = 64
 _SPINS = 2000  # some tens of microseconds; after that, the awaited thread may need this core
@@ -34,16 +53,44 @@ def _count_jobs(step: int, threads: int) -> int:
         return count_swiglu_jobs(step)
     if name == QKV:
         return count_qkv_jobs(step)
-    return count_pick_jobs(step) if name == PICK else count_attention_jobs(step, threads)
+    if name in (ATTENTION, MERGE):
+        return count_attention_jobs(step, threads)
+    rows = tokens_at(header_at(step).tokens).count
+    return ceil_div(rows, TILE_ROWS) if name == PACK else rows
 
 
 @kernel
-def work(thread: int, address: int) -> None:
+def _do_job(step: int, job: int, jobs: int, threads: int, scratch: int) -> None:
+    name = header_at(step).kernel
+    if name == LINEAR:
+        linear_job(step, job, jobs, scratch)
+    elif name == SWIGLU:
+        swiglu_job(step, job, jobs, scratch)
+    elif name == QKV:
+        qkv_job(step, job, jobs, scratch)
+    elif name == PACK:
+        pack_job(step, job, scratch)
+    elif name == EMBED:
+        embedding_job(step, job)
+    elif name == NORM:
+        norm_job(step, job)
+    elif name == PICK:
+        pick_job(step, job)
+    else:
+        attention_job(step, job, threads, scratch)
+
+
+@kernel
+def work(thread: int, _: int, address: int) -> None:
     run = _run_at(address)
     threads, scratch = run.threads, run.scratch + thread * run.scratch_stride
     for index in range(run.count):
         step = integers(run.steps)[index]
-        name, jobs, previous = header_at(step).kernel, _count_jobs(step, threads), -1
+        jobs = _count_jobs(step, threads)
+        if header_at(step).kernel == PACK and jobs == 1:
+            # A thread that comes late may pack stale rows, but then finds no job to use them in.
+            _do_job(step, jobs - 1, jobs, threads, scratch)
+            continue
         finished = run.counters + threads * run.line + 8 * index
         for turn in range(threads):
             owner, done = (thread + turn) % threads, 0
@@ -55,17 +102,8 @@ def work(thread: int, address: int) -> None:
                 claimed = min((stop - start) // 3 + 1, _MAX_CLAIM)
                 start = first + atomic_add(taken, claimed)
                 for job in range(start, min(start + claimed, stop)):
-                    if name == LINEAR:
-                        linear_job(step, job, jobs, previous, scratch)
-                    elif name == SWIGLU:
-                        swiglu_job(step, job, jobs, previous, scratch)
-                    elif name == QKV:
-                        qkv_job(step, job, jobs, previous, scratch)
-                    elif name == PICK:
-                        pick_job(step, job)
-                    else:
-                        attention_job(step, job, threads, scratch, run.shared)
-                    previous, done = job, done + 1
+                    _do_job(step, job, jobs, threads, scratch)
+                    done += 1
                 start += claimed
             if done and atomic_add(finished, done) + done == jobs:
                 break

@@ -12,13 +12,13 @@ import triton.language as tl
 from torch import Tensor
 
 from mtp_kernels.quantized import QuantizedTensor
-from mtp_kernels.torch_linear import linear
 from mtp_kernels.triton_ops import embedding
 from mtp_kernels.triton_ops.layout import as_rows, unit_stride
 from mtp_kernels.triton_ops.norm import rms_norm
 from mtp_kernels.triton_ops.panels import Packing, packing_of, unpack_tile
 from mtp_kernels.triton_ops.runtime import COMPILER_OPTIONS, register_option
 from mtp_kernels.triton_ops.tiles import Tiles
+from mtp_kernels.weight import Weight
 
 
 @triton.jit
@@ -259,7 +259,7 @@ def library_linear(
 ) -> Tensor:
     """Multiply with cuBLAS, in `x`'s dtype even under autocast, as the kernels do."""
     with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-        return linear(x, library_weight(weight, scale, x.dtype), None, bias)
+        return Weight(library_weight(weight, scale, x.dtype), None, bias).multiply(x)
 
 
 def library_weight(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:

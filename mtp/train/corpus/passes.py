@@ -34,7 +34,7 @@ def no_use_for_a_head(reason: str) -> ValueError:
 class Passes:
     def __init__(self, base: PreTrainedModel) -> None:
         self._base, self.device = base, input_device(base)
-        self._targets = Targets(may_round=True)  # The states are stored in bf16 anyway.
+        self._targets = Targets(takes_bf16=True)  # The states are stored in bf16 anyway.
         # What a row's cache needs for each token, and whatever its length.
         self.token_bytes, self.row_bytes = self._cache_bytes()
         self.takes_batches = True
@@ -49,7 +49,7 @@ class Passes:
 
     def release(self) -> None:
         """Free the cache and the graphs that a GPU keeps from one batch to the next."""
-        self._targets = Targets(may_round=True)
+        self._targets = Targets(takes_bf16=True)
 
     def prefill(self, texts: list[list[int]]) -> list[Tensor]:
         """Return each text's states [length, H] on the CPU, rounded as they are stored."""

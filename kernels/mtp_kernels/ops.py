@@ -1,0 +1,111 @@
+"""The operations as a model's code calls them: on `Weight`s, with no checks of the arguments.
+
+`EagerOps` runs each at once, on any back end, and so can be captured as a CUDA graph.
+`cpu_ops.recorder.Recorder` notes them down, to run as one program.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mtp_kernels import attention, concat, gate, linear, qkv, residual, swiglu, topk
+from mtp_kernels.backend import Path
+from mtp_kernels.quantized import QuantizedTensor
+from mtp_kernels.settings import Caches, Norm, Placement, Ranking, Rotation
+from mtp_kernels.torch_norm import rms_norm
+from mtp_kernels.weight import Weight
+
+
+class Ops(Protocol):
+    """Activations are [..., features]. The object knows where their tokens stand."""
+
+    def embed(self, ids: Tensor, table: Tensor, scale: float = 1.0) -> Tensor: ...
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    def linear(self, x: Tensor, norm: Norm, weight: Weight) -> tuple[Tensor, Tensor]:
+        """Return the normed input, and its product."""
+
+    def concat(
+        self, embeds: Tensor, hidden: Tensor, norms: Sequence[Norm], weight: Weight, skips: bool
+    ) -> Tensor:
+        """If it `skips`, the embedding at position 0 counts as zero."""
+
+    def qkv(
+        self, x: Tensor, norm: Norm, weights: Sequence[Weight], rotation: Rotation, caches: Caches
+    ) -> Tensor:
+        """Write the keys and values, and return the queries."""
+
+    def attention(self, q: Tensor, caches: Caches, window: int | None) -> Tensor: ...
+
+    def gate(self, x: Tensor, norm: Norm, weight: Weight, values: Tensor) -> Tensor: ...
+
+    def add(self, stream: Tensor, x: Tensor, weight: Weight) -> Tensor:
+        """Return `stream` plus the product. The earlier stream may be overwritten."""
+
+    def swiglu(self, x: Tensor, norm: Norm, weights: Sequence[Weight]) -> Tensor: ...
+
+    def topk(
+        self, x: Tensor, norm: Norm, weight: Weight, ranking: Ranking, noise: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]: ...
+
+    def call(self, function: Callable[[Tensor], Tensor], x: Tensor, outputs: int) -> Tensor:
+        """Run other code in between, whose result has that many features."""
+
+
+class EagerOps:
+    def __init__(self, path: Path, dtype: torch.dtype, placement: Placement | None = None) -> None:
+        self._path, self._dtype, self._placement = path, dtype, placement
+
+    def embed(self, ids: Tensor, table: Tensor, scale: float = 1.0) -> Tensor:
+        if self._path == "triton" and isinstance(table, QuantizedTensor):
+            from mtp_kernels.triton_ops.embedding import lookup
+
+            embeds = lookup(table, ids)
+        else:
+            embeds = F.embedding(ids, table)
+        return embeds.to(self._dtype) if scale == 1 else embeds.to(self._dtype) * scale
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return rms_norm(x, *norm)
+
+    def linear(self, x: Tensor, norm: Norm, weight: Weight) -> tuple[Tensor, Tensor]:
+        return linear.run(self._path, x, norm, weight)
+
+    def concat(
+        self, embeds: Tensor, hidden: Tensor, norms: Sequence[Norm], weight: Weight, skips: bool
+    ) -> Tensor:
+        positions = self._placed().positions if skips else None
+        return concat.run(self._path, embeds, hidden, norms, weight, positions)
+
+    def qkv(
+        self, x: Tensor, norm: Norm, weights: Sequence[Weight], rotation: Rotation, caches: Caches
+    ) -> Tensor:
+        return qkv.run(self._path, x, norm, weights, rotation, caches, self._placed())
+
+    def attention(self, q: Tensor, caches: Caches, window: int | None) -> Tensor:
+        return attention.run(self._path, q, caches, window, self._placed())
+
+    def gate(self, x: Tensor, norm: Norm, weight: Weight, values: Tensor) -> Tensor:
+        return gate.run(self._path, x, norm, weight, values)
+
+    def add(self, stream: Tensor, x: Tensor, weight: Weight) -> Tensor:
+        return residual.run(self._path, stream, x, weight)
+
+    def swiglu(self, x: Tensor, norm: Norm, weights: Sequence[Weight]) -> Tensor:
+        return swiglu.run(self._path, x, norm, weights)
+
+    def topk(
+        self, x: Tensor, norm: Norm, weight: Weight, ranking: Ranking, noise: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        return topk.run(self._path, x, norm, weight, ranking, noise)
+
+    def call(self, function: Callable[[Tensor], Tensor], x: Tensor, outputs: int) -> Tensor:
+        return function(x)
+
+    def _placed(self) -> Placement:
+        assert self._placement is not None
+        return self._placement
