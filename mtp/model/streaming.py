@@ -1,5 +1,6 @@
 """Loading a checkpoint one matrix at a time, so that they never all exist as floats."""
 
+import mmap
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from mtp.model.failures import explained, refuse_missing
 from mtp.model.linear import QuantizedLinear
 from mtp.model.saving import refuse_saving
 from mtp_kernels.compact import CompactTensor, HalfTensor
+from mtp_kernels.quantized import QuantizedTensor
 
 _GENERATION_FILE = "generation_config.json"
 
@@ -46,6 +48,18 @@ def find_slots(empty: PreTrainedModel, names: list[str]) -> dict[str, Slot | Non
         if key in state:
             slots[name] = layers.get(key) if converter is None else None
     return slots
+
+
+def kept(matrix: QuantizedTensor, dtype: torch.dtype) -> QuantizedTensor:
+    """Move a matrix out of the heap, where it would pin the freed memory around it.
+
+    With glibc, that took SmolLM2-1.7B's peak as high as its unquantised size.
+    """
+    panels = matrix.contents
+    if panels.is_cpu:
+        pages = mmap.mmap(-1, panels.nbytes, access=mmap.ACCESS_COPY)
+        panels = torch.frombuffer(pages, dtype=torch.uint8).view(panels.shape).copy_(panels)
+    return QuantizedTensor(panels, matrix.format, len(matrix), dtype)
 
 
 def kept_in_half(matrix: Tensor, dtype: torch.dtype, device: torch.device) -> HalfTensor | None:

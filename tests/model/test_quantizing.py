@@ -16,7 +16,8 @@ from mtp.model.linear import format_shares, is_quantized
 from mtp_kernels.compact import HalfTensor
 from mtp_kernels.quantize import quantize_blocks
 from mtp_kernels.quantized import QuantizedTensor
-from tests import tiny
+from tests import families, tiny
+from tests.checkpoint import mimo
 
 TOKENS = tiny.random_ids(2, 9)
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -35,8 +36,8 @@ def save(folder, family="llama", dtype=torch.bfloat16, shard="1GB", **settings):
     return folder
 
 
-def assert_is_rounded(model, folder):
-    reference = tiny.load_base(folder)
+def assert_is_rounded(model, folder, **options):
+    reference = tiny.load_base(folder, **options)
     pairs = zip(model.named_parameters(), reference.named_parameters(), strict=True)
     for (name, ours), (same_name, theirs) in pairs:
         if isinstance(ours, QuantizedTensor):
@@ -94,6 +95,20 @@ def test_experts_stay_floats(tmp_path):
     with pytest.warns(UserWarning, match="stay unquantised.*experts"):
         model, _ = mtp.load(save(tmp_path, "mixtral", num_local_experts=4), "int8", device="cpu")
     assert_is_rounded(model, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:.*stay unquantised")
+@pytest.mark.parametrize("family", ["its own code", "inside an image-text model"])
+def test_a_checkpoints_own_head_is_found(tmp_path, family):
+    if family == "its own code":
+        mimo.save(tmp_path)
+    else:
+        families.with_vision(families.save(tmp_path / "text", "Qwen3.5"), tmp_path)
+        tiny.byte_tokenizer().save_pretrained(tmp_path)
+    model, _ = mtp.load(tmp_path, "int8", device="cpu", trust_remote_code=True)
+    assert_is_rounded(model, tmp_path, trust_remote_code=True)
+    out = mtp.generate(model, mtp.load_head(model), TOKENS[:1], 2, lookup=False, max_new_tokens=6)
+    assert sum(out.stats.drafted) > 0
 
 
 def test_a_chosen_dtype_and_the_generation_config_are_kept(tmp_path):
