@@ -8,6 +8,7 @@ from mtp.target.interface import Tree
 from mtp.target.prompts import PromptBatch
 from mtp.target.runner import CACHE_NAMES
 from mtp.target.selection import Targets
+from mtp_kernels.compact import stored
 
 
 class FusedPasses:
@@ -59,4 +60,4 @@ def weights_read(base):
     """List the tensors that a pass reads whole. It looks up only a row of untied embeddings."""
     table = base.get_input_embeddings().weight
     is_tied = table is base.get_output_embeddings().weight
-    return [weight.detach() for weight in base.parameters() if is_tied or weight is not table]
+    return [stored(w.detach()) for w in base.parameters() if is_tied or w is not table]

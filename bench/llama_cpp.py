@@ -1,6 +1,7 @@
 """`mtp eval` with llama.cpp as more peers, on the same token ids and number of threads.
 
-A llama-server for each weight type and setting runs on the loopback interface until the end.
+A llama-server for each weight type and setting runs on the loopback interface until the end. If
+MODEL is a GGUF file, both sides run that file.
 """
 
 import argparse
@@ -10,7 +11,6 @@ import shlex
 import shutil
 import sys
 from contextlib import ExitStack
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -55,7 +55,10 @@ def parse_arguments(words):
     is_greedy = not (generate_options(arguments)["do_sample"] or arguments.repetition_penalty)
     if not (is_fp32 and is_greedy and arguments.batch_size == 1 and arguments.device == "cpu"):
         parser.error("this compares greedy decoding of one prompt at a time, in fp32 on a CPU")
-    if not (arguments.gguf_dir or arguments.gguf):
+    arguments.is_same_file = arguments.model.endswith(".gguf")
+    if arguments.is_same_file and (arguments.gguf_dir or arguments.gguf):
+        parser.error("llama.cpp runs MODEL's own file; leave out --gguf-dir and --gguf")
+    if not (arguments.is_same_file or arguments.gguf_dir or arguments.gguf):
         parser.error("name a folder for llama.cpp's model files with --gguf-dir")
     arguments.server = shutil.which("llama-server", path=arguments.llama_bin)
     if arguments.server is None:
@@ -78,6 +81,8 @@ def _setting(text):
 
 def model_files(arguments, base, tokenizer):
     """Return each weight type's file, with "" for that of --gguf, and write those that lack."""
+    if arguments.is_same_file:
+        return {"": Path(arguments.model)}
     files = {"": arguments.gguf} if arguments.gguf else {}
     if arguments.gguf_dir:
         stem = f"{Path(arguments.model).resolve().name}-{_digest(base)}"
@@ -85,8 +90,6 @@ def model_files(arguments, base, tokenizer):
     for kind, path in files.items():
         if path.exists():
             continue
-        if find_spec("gguf") is None:
-            raise ValueError(f"writing {path} needs gguf; install fused-mtp with its `gguf` extra")
         from bench.gguf_file import write_gguf
 
         write_gguf(base, tokenizer, path, kind or "F32")
@@ -105,7 +108,8 @@ def servers(arguments, files):
     common = shlex.split(f"--threads {threads} --threads-batch {threads} {COMMON}")
     settings = {"": []} | {name: words for name, words in dict(arguments.setting).items() if words}
     for kind, path in files.items():
-        cache = shlex.split(FP32_CACHE) if kind in ("", "F32") else []
+        is_fp32 = kind in ("", "F32") and not arguments.is_same_file
+        cache = shlex.split(FP32_CACHE) if is_fp32 else []
         for setting, words in settings.items():
             variant = "+".join(filter(None, [kind, setting]))
             name = MethodName("llama.cpp", variant=variant or None, group=TYPES.get(kind))

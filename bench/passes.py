@@ -4,8 +4,12 @@ All measurements take turns in one run, so that a change in load moves them alik
 """
 
 import argparse
+import json
+import shlex
 import statistics
+import subprocess
 import sys
+from collections import defaultdict
 from functools import partial
 
 import torch
@@ -14,9 +18,10 @@ import mtp
 from bench import hardware
 from bench.base_passes import FusedPasses, plain_pass, weights_read
 from bench.timing import timed
-from mtp.cli.models import load_base, prepare
+from mtp.cli.models import Models, prepare
 from mtp.cli.options import add_base_options, add_prompt_options, at_least
 from mtp.evaluate.prompts import encoded_sample
+from mtp.model.linear import format_shares, is_quantized
 
 WIDTHS = (1, 2, 4, 6, 8, 12, 16)
 WARM_UPS = 2
@@ -36,7 +41,9 @@ def reader(tensors):
 
 
 @torch.inference_mode()
-def median_seconds(base, context, repeats):
+def median_seconds(base, arguments):
+    """Return the seconds of each measurement of ours, and of each peer's of the same."""
+    context = arguments.context
     torch.manual_seed(0)
     ids = torch.randint(base.config.vocab_size, (1, context + max(WIDTHS)), device=base.device)
     prompt, tokens = ids[:, :context], ids[0, context:].tolist()
@@ -47,23 +54,47 @@ def median_seconds(base, context, repeats):
         functions = {IN_PLACE: reader(weights), FLAT: reader([flat])}
         functions |= {fused_name(width): partial(verify, tokens[:width]) for width in WIDTHS}
         functions |= {PROMPT: fused.read_prompt, PLAIN: plain_pass(base, prompt, tokens[0])}
-        seconds = {name: [] for name in functions}
-        for _ in range(WARM_UPS + repeats):
+        if arguments.rows_only:
+            del functions[PROMPT], functions[PLAIN]
+        seconds, peers = {name: [] for name in functions}, defaultdict(list)
+        for turn in range(WARM_UPS + arguments.repeats):
             for name, function in functions.items():
                 seconds[name].append(timed(function, base.device)[0])
-    return {name: statistics.median(times[WARM_UPS:]) for name, times in seconds.items()}
+            for peer, words in arguments.peer * (turn >= WARM_UPS):
+                for name, took in llama_bench(words, arguments.model, context):
+                    peers[peer, name].append(took)
+    ours = {name: statistics.median(times[WARM_UPS:]) for name, times in seconds.items()}
+    return ours, {key: statistics.median(times) for key, times in peers.items()}
 
 
-def report(seconds, size, context):
+def llama_bench(words, file, context):
+    """Yield the name of ours that matches each of its tests, and that test's best seconds."""
+    command = [*words, "-m", file, "-t", str(torch.get_num_threads()), "-o", "json"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    for test in json.loads(output[output.index("[") :]):
+        rows, seconds = test["n_prompt"], min(test["samples_ns"]) / 1e9
+        if test["n_gen"]:
+            yield fused_name(1), seconds / test["n_gen"]
+        else:
+            yield PROMPT if rows == context else fused_name(rows), seconds
+
+
+def report(seconds, peers, size, context):
     one = seconds[fused_name(1)]
     notes = {
         name: f"{size / seconds[name] / 1e9:.1f} GB/s; one row has {seconds[name] / one:.0%} of it"
         for name in (IN_PLACE, FLAT)
     }
-    notes[PROMPT] = f"{context / seconds[PROMPT]:,.0f} tokens/s"
+    if PROMPT in seconds:
+        notes[PROMPT] = f"{context / seconds[PROMPT]:,.0f} tokens/s"
     print("| What | ms | Over one row | |\n|---|---|---|---|")
     for name, took in seconds.items():
         print(f"| {name} | {took * 1e3:.2f} | {took / one:.2f} | {notes.get(name, '')} |")
+    if peers:
+        print("\n| Peer | What | ms | Our speed over theirs |\n|---|---|---|---|")
+    for (peer, name), took in peers.items():
+        ratio = f"{took / seconds[name]:.2f}" if name in seconds else ""
+        print(f"| {peer} | {name.removeprefix('Fused, ')} | {took * 1e3:.2f} | {ratio} |")
 
 
 def unequal_texts(base, prompts, max_new_tokens):
@@ -82,16 +113,19 @@ def unequal_texts(base, prompts, max_new_tokens):
 
 
 def run(arguments):
-    base, tokenizer = load_base(prepare(arguments))
-    seconds = median_seconds(base, arguments.context, arguments.repeats)
+    models = Models(prepare(arguments))
+    base, tokenizer = models.ours, models.tokenizer
+    if arguments.check and is_quantized(base):
+        raise ValueError("--check is for float weights; `mtp eval` compares a quantised model's")
+    seconds, peers = median_seconds(base, arguments)
     size = sum(weight.nbytes for weight in weights_read(base))
-    dtype = str(base.dtype).removeprefix("torch.")
+    dtype = "+".join(format_shares(base)) or str(base.dtype).removeprefix("torch.")
     print(hardware.describe(base.device))
     print(
         f"{size / 1e6:,.0f} MB of {dtype} weights, a context of {arguments.context}, "
         f"medians of {arguments.repeats}\n"
     )
-    report(seconds, size, arguments.context)
+    report(seconds, peers, size, arguments.context)
     if arguments.check:
         sample = encoded_sample(arguments.prompts, arguments.sample, tokenizer, arguments.raw)
         unequal = unequal_texts(base, [ids for _, ids in sample], arguments.max_new_tokens)
@@ -101,16 +135,22 @@ def run(arguments):
 
 
 def main(words=None):
-    parser = argparse.ArgumentParser(
-        description=__doc__, epilog="Here --dtype defaults to the checkpoint's own."
-    )
+    parser = argparse.ArgumentParser(description=__doc__)
     add_base_options(parser)
     add_prompt_options(parser)
-    parser.set_defaults(dtype="auto")
     add = parser.add_argument
     add("--context", type=at_least(1), default=100, help="the prompt's tokens (default: 100)")
     add("--repeats", type=at_least(1), default=15, help="default: 15")
     add("--check", action="store_true", help="compare texts with plain fp32 decoding's")
+    add("--rows-only", action="store_true", help="time neither the prompt nor transformers")
+    add(
+        "--peer",
+        type=lambda text: (text.partition("=")[0], shlex.split(text.partition("=")[2])),
+        action="append",
+        default=[],
+        metavar="NAME=COMMAND",
+        help="a llama-bench with its tests, such as `-n 8 -p 4,100`, to run on the same GGUF file",
+    )
     try:
         run(parser.parse_args(words))
     except ValueError as error:

@@ -14,6 +14,8 @@ from mtp.draft.levels import Entries, Levels, Picking
 from mtp.draft.step import FusedStep, path_of
 from mtp.draft.tree import GUESSES
 from mtp.train.recipe import DRAFT_VOCAB_SIZE
+from mtp_kernels.compact import stored
+from mtp_kernels.quantize import quantize_blocks
 
 SMOLLM2_LAYERS = 30
 
@@ -41,6 +43,10 @@ def head(case, latest):
 
 def our_head(head, case, is_lean):
     matrix = head.output.to(case.float_weights)
+    if case.format:  # As on a quantised base, whose matrices a head shares.
+        if case.format.group or matrix.shape[1] % case.format.block:
+            pytest.skip("a step is timed on formats that a float matrix can be rounded to")
+        matrix = quantize_blocks(matrix, case.format)
     ours = mtp.Head(head.config, matrix, matrix)
     ours.load_state_dict(head.state_dict())
     ours.set_draft_int8(is_lean or case.weights == torch.int8)
@@ -51,7 +57,7 @@ def our_head(head, case, is_lean):
 
 def bytes_read(weights):
     _embeddings, *tensors = weights.tensors()  # Only a row of those is read.
-    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+    return sum(stored(tensor).nbytes for tensor in tensors if tensor is not None)
 
 
 def test_step(case, step_method, head, measure):
@@ -73,7 +79,7 @@ def test_step(case, step_method, head, measure):
         for buffer, filled in zip(step.cache.layers[0], (keys, values), strict=True):
             buffer[:, :, : case.context] = filled
         values, output = step.cache.layers[0][1][:, :, : case.context], weights.output.data
-        logits, is_exact = logits[..., : len(output)], output.dtype == torch.float32
+        logits, is_exact = logits[..., : len(output)], stored(output).dtype == torch.float32
 
         def run():
             return Levels(step, entries, Picking(GUESSES)).picks[1:]
@@ -91,6 +97,8 @@ def test_base_pass(case, method, head, measure):
     """For scale: one pass of SmolLM2-135M's shape, on the fused target and in transformers."""
     if (case.name, case.rows, case.device) != ("smollm2-135m", 1, "cpu"):
         pytest.skip("a base is timed only where the whole of one fits the benchmark")
+    if case.format:
+        pytest.skip("`bench.passes` times a quantised base")
     if method not in ("ours", "eager"):
         pytest.skip("`mtp eval` times a compiled base")
     with torch.inference_mode(False):
