@@ -12,7 +12,7 @@ from mtp.checkpoint.formats import FLOAT_TYPES
 from mtp.checkpoint.packed import PARTS, UnsupportedSchemeError, check_scheme, packed_matrix
 from mtp.checkpoint.settings import blaming
 from mtp.errors import CheckpointError
-from mtp.model.streaming import Slot, assemble, find_slots, kept, kept_in_half
+from mtp.model.streaming import Slot, assemble, find_slots, kept_in_half, release_freed_memory
 from mtp_kernels.compact import CompactTensor, stored
 from mtp_kernels.formats import CHUNK, FORMATS, Format
 from mtp_kernels.quantize import quantize_blocks
@@ -47,7 +47,9 @@ def load_quantizing(
         if slot.shape[1] % CHUNK == 0 and not _ROUTER.search(slot.path):
             format = SCHEMES[scheme].vocabulary if slot.is_vocabulary else SCHEMES[scheme].layers
             with blaming(f"{checkpoint.source}: tensor {name!r}"):
-                matrices[name] = kept(quantize_blocks(matrix.to(device), format), empty.dtype)
+                rounded = quantize_blocks(matrix.to(device), format)
+            matrices[name] = QuantizedTensor(rounded.contents, format, len(matrix), empty.dtype)
+            release_freed_memory()
         elif (half := kept_in_half(matrix, empty.dtype, device)) is not None:
             matrices[name] = half
     model = assemble(empty, checkpoint, slots, matrices, device)
@@ -72,13 +74,12 @@ def load_packed(
             names = {part: name.removesuffix("weight") + part for part in PARTS}
             parts = {p: checkpoint.read(n, listed[n]) for p, n in names.items() if n in listed}
             try:
-                matrices[name] = kept(
-                    packed_matrix(parts, slot.shape, empty.dtype, device), empty.dtype
-                )
+                matrices[name] = packed_matrix(parts, slot.shape, empty.dtype, device)
             except UnsupportedSchemeError:
                 raise
             except CheckpointError as error:
                 raise CheckpointError(f"{checkpoint.source}: {slot.path}: {error}") from error
+            release_freed_memory()
         elif slot and _fits(checkpoint, name, slot):
             half = kept_in_half(checkpoint.read(name, listed[name]), empty.dtype, device)
             if half is not None:

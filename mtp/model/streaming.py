@@ -1,6 +1,7 @@
 """Loading a checkpoint one matrix at a time, so that they never all exist as floats."""
 
-import mmap
+import ctypes
+import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -15,7 +16,6 @@ from mtp.model.failures import explained, refuse_missing
 from mtp.model.linear import QuantizedLinear
 from mtp.model.saving import refuse_saving
 from mtp_kernels.compact import CompactTensor, HalfTensor
-from mtp_kernels.quantized import QuantizedTensor
 
 _GENERATION_FILE = "generation_config.json"
 
@@ -50,16 +50,10 @@ def find_slots(empty: PreTrainedModel, names: list[str]) -> dict[str, Slot | Non
     return slots
 
 
-def kept(matrix: QuantizedTensor, dtype: torch.dtype) -> QuantizedTensor:
-    """Move a matrix out of the heap, where it would pin the freed memory around it.
-
-    With glibc, that took SmolLM2-1.7B's peak as high as its unquantised size.
-    """
-    panels = matrix.contents
-    if panels.is_cpu:
-        pages = mmap.mmap(-1, panels.nbytes, access=mmap.ACCESS_COPY)
-        panels = torch.frombuffer(pages, dtype=torch.uint8).view(panels.shape).copy_(panels)
-    return QuantizedTensor(panels, matrix.format, len(matrix), dtype)
+def release_freed_memory() -> None:
+    """glibc keeps the holes between the matrices, which can add up to their size as floats."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
 
 
 def kept_in_half(matrix: Tensor, dtype: torch.dtype, device: torch.device) -> HalfTensor | None:
