@@ -103,7 +103,7 @@ def test_a_checkpoints_own_head_is_found(tmp_path, family):
     if family == "its own code":
         mimo.save(tmp_path)
     else:
-        families.with_vision(families.save(tmp_path / "text", "Qwen3.5"), tmp_path)
+        families.with_vision(families.save(tmp_path / "text", "Qwen3.5", recurrent=False), tmp_path)
         tiny.byte_tokenizer().save_pretrained(tmp_path)
     model, _ = mtp.load(tmp_path, "int8", device="cpu", trust_remote_code=True)
     assert_is_rounded(model, tmp_path, trust_remote_code=True)
