@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, Cache
 
 import mtp
 from mtp.model.linear import format_shares, is_quantized
@@ -103,11 +103,14 @@ def test_a_checkpoints_own_head_is_found(tmp_path, family):
     if family == "its own code":
         mimo.save(tmp_path)
     else:
-        families.with_vision(families.save(tmp_path / "text", "Qwen3.5", recurrent=False), tmp_path)
+        families.with_vision(families.save(tmp_path / "text", "Qwen3.5"), tmp_path)
         tiny.byte_tokenizer().save_pretrained(tmp_path)
     model, _ = mtp.load(tmp_path, "int8", device="cpu", trust_remote_code=True)
     assert_is_rounded(model, tmp_path, trust_remote_code=True)
-    out = mtp.generate(model, mtp.load_head(model), TOKENS[:1], 2, lookup=False, max_new_tokens=6)
+    head = mtp.load_head(model)
+    if family != "its own code" and not hasattr(Cache, "get_recurrent_states_to_keep"):
+        pytest.skip("this release of transformers can't roll Qwen3.5's state back, to draft")
+    out = mtp.generate(model, head, TOKENS[:1], 2, lookup=False, max_new_tokens=6)
     assert sum(out.stats.drafted) > 0
 
 
