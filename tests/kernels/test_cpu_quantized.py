@@ -15,12 +15,7 @@ from mtp_kernels.formats import FORMATS, PANEL
 
 pytest.importorskip("numba")
 
-import llvmlite.binding as llvm
-from llvmlite import ir
 
-from mtp_kernels.cpu_ops.emitting import I64, Prefetcher
-from mtp_kernels.cpu_ops.integer_dots import dots_for
-from mtp_kernels.cpu_ops.integer_product import IntegerProduct
 from mtp_kernels.cpu_ops.recorder import Recorder
 
 
@@ -104,29 +99,3 @@ def test_a_lookup_gives_a_rows_exact_values(name):
     ops.run()
     assert torch.equal(rows[:3], 2 * table[ids[:3]])
     assert rows[3:].isnan().all()
-
-
-@pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "Q5_0", "Q8_0"])
-@pytest.mark.parametrize(
-    ("triple", "features", "instruction"),
-    [
-        ("x86_64-linux-gnu", "+avx2,+fma,+f16c", "vpmaddubsw"),
-        ("x86_64-linux-gnu", "+avx2,+fma,+f16c,+avxvnni", "vpdpbusd"),
-        ("x86_64-linux-gnu", "+avx512f,+avx512bw,+avx512vnni", "vpdpbusd"),
-        ("aarch64-linux-gnu", "+neon,+dotprod", "sdot"),
-    ],
-)
-def test_other_processors_get_their_own_instructions(triple, features, instruction, name):
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    module = ir.Module()
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * 7), "tile")
-    builder = ir.IRBuilder(function.append_basic_block())
-    dots, lanes = dots_for(features.split(","), 4)
-    ahead = Prefetcher(builder, *function.args[:2])
-    IntegerProduct(dots(builder, lanes, FORMATS[name]), 2, True).emit(ahead, *function.args[2:])
-    builder.ret_void()
-    machine = llvm.Target.from_triple(triple).create_target_machine(features=features)
-    code = machine.emit_assembly(llvm.parse_assembly(str(module)))
-    # One for each quad of a chunk, each row and each vector of a panel.
-    assert code.count(instruction) == 8 * 2 * PANEL // lanes

@@ -46,7 +46,7 @@ def emit_product(
     `out` needs room for a multiple of four columns.
     """
     x, weight, stride, columns, depth, out, out_stride = values
-    width = 4 if 4 * height + 6 <= REGISTERS else 2
+    width = _width(height)
     step, item = STEP_INPUTS[kind], ITEM_BYTES[kind]
     input_bytes, last = 2 if kind == ROUNDING else 4, builder.sub(depth, I64(step))
     with loop(builder, columns, width) as column:
@@ -81,7 +81,7 @@ def emit_weighted_sum(
 ) -> None:
     """Add up `count` rows of `size` values, in order, under each row of fp32 [height, SCORES]."""
     weights, first, stride, count, size, out, out_stride = values
-    width, item = 4 if 5 * height + 1 <= REGISTERS else 2, ITEM_BYTES[kind]
+    width, item = _width(height), ITEM_BYTES[kind]
     with loop(builder, size, width * LANES) as start:
         places = range(0, width * LANES, LANES)
         dims = _clamped(builder, start, places, builder.sub(size, I64(LANES)))
@@ -99,6 +99,11 @@ def emit_weighted_sum(
             for total, dim in zip(row_sums, dims, strict=True):
                 target = offset(builder, offset(builder, out, row, out_stride), dim, 4)
                 builder.store(builder.load(total), pointer(builder, target, FLOATS), align=4)
+
+
+def _width(height: int) -> int:
+    """Return the vectors of sums that each row has."""
+    return 4 if 4 * height + 6 <= REGISTERS else 2
 
 
 def _clamped(builder: ir.IRBuilder, first: Value, steps: range, last: Value) -> list[Value]:
