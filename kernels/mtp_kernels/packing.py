@@ -56,7 +56,7 @@ def unpack(panels: Tensor, format: Format, rows: Tensor) -> Codes:
     index = rows // PANEL, slice(None), slice(None), rows % PANEL
 
     def own(start: int, stop: int | None, dtype: torch.dtype) -> Tensor:
-        return panels[..., start:stop].view(dtype).unflatten(2, (-1, PANEL))[index]
+        return torch.unflatten(panels[..., start:stop].view(dtype), 2, (-1, PANEL))[index]
 
     floats, groups = own(0, format.groups_offset, format.scale_dtype), None
     if format.group:
@@ -90,6 +90,6 @@ def dequantize(codes: Codes, format: Format) -> Tensor:
         scales = scales * (codes.groups[..., : format.groups].float() - format.group_zero)
         if minimums is not None:
             minimums = minimums * codes.groups[..., format.groups :]
-    values = codes.values.float().unflatten(1, (*scales.shape[1:], -1))
+    values = torch.unflatten(codes.values.float(), 1, (*scales.shape[1:], -1))
     values = values.sub_(format.zero).mul_(scales[..., None])
     return (values if minimums is None else values.sub_(minimums[..., None])).flatten(1)

@@ -206,7 +206,8 @@ def test_an_int8_base_whose_ignore_list_leaves_out_the_head(llama, tmp_path, log
 
     def methods(worker):
         theirs = worker.get_model().model.layers[0].mlp.down_proj.quant_method
-        return [type(theirs).__name__, worker.get_draft_model().model.block.down.weight.dtype]
+        ours = worker.get_draft_model().model.block.weights.down
+        return [type(theirs).__name__, ours.format]
 
     with engine(base, speculation(llama.head)) as llm:
         answers = answer(llm, prompts(9, 20, 33))
