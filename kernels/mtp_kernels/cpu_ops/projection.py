@@ -28,6 +28,7 @@ from mtp_kernels.weight import Weight
 
 COLUMNS = PANEL  # in a job: a cache line of each row's result
 _BLOCK_BYTES = 1 << 18  # of packed rows, which stay in the second-level cache
+_PANEL_LEAD = 12 << 10  # bytes; on Zen 4, a third of this is 12% slower, and twice it 3%
 
 # `lead` is how far ahead it is prefetched. A quantised one's `stride` is a row's share of a panel.
 MATRIX = fields("function address stride lead inputs outputs scale", bias=VECTOR, x=PACKED)
@@ -69,7 +70,7 @@ def _input_kind(weight: Weight) -> int:
 def _matrix(operands: Operands, weight: Weight, kind: int) -> tuple[Any, ...]:
     data, (outputs, inputs) = stored(weight.data), weight.data.shape
     if isinstance(format := weight.format, Format):
-        function, stride, lead = product(format), data.stride(0) // PANEL, 4096
+        function, stride, lead = product(format), data.stride(0) // PANEL, _PANEL_LEAD
     else:
         if data.stride(1) != 1:
             data = data.contiguous()
