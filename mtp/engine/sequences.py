@@ -63,6 +63,7 @@ class Sequences:
             and all(type(processor) in PENALTIES for processor in processors)
         )
         is_portable = all(type(rule) in _CRITERIA_FOR_ANY_DEVICE for rule in criteria)
+        self._unstoppable_below = min(map(_first_length_to_ask, criteria), default=sys.maxsize)
         self.ids = ids.cpu() if self.is_foreseeable and is_portable else ids
 
     @property
@@ -103,10 +104,19 @@ class Sequences:
             tokens = [self.pad if has_ended else token for token, has_ended in pairs]
         new = torch.tensor(tokens)[:, None].to(self.ids.device, non_blocking=True)
         self.ids = torch.cat([self.ids, new], dim=1)
+        if self.ids.shape[1] < self._unstoppable_below and self.end_tokens.isdisjoint(tokens):
+            return tokens  # Asking the criteria would take a twentieth of a small model's time.
         with self._as_caller():
             stops = self._criteria(self.ids, self.scores).tolist()
         self.has_ended = [old or new for old, new in zip(self.has_ended, stops, strict=True)]
         return tokens
+
+
+def _first_length_to_ask(rule: Any) -> int:
+    """Return the length from which a criterion may stop a row or warn, end tokens aside."""
+    if type(rule) is stopping_criteria.MaxLengthCriteria:
+        return min(rule.max_length, rule.max_position_embeddings or sys.maxsize)
+    return sys.maxsize if type(rule) is stopping_criteria.EosTokenCriteria else 0
 
 
 def best_tokens(scores: Tensor) -> Tensor:

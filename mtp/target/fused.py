@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
@@ -58,7 +59,10 @@ class FusedTarget:
         assert prompt.positions is not None
         self._weights, self._prompt = weights, prompt
         self._cache, self._graphs = workspace.cache, workspace.graphs
-        self._runner = runner_for(path, weights.embeddings.dtype, self._cache, weights.tensors())
+        runner = partial(runner_for, path, weights.embeddings.dtype, self._cache)
+        self._runner = runner(weights.tensors())
+        # Apart, since a runner looks at all its tensors' addresses before each run.
+        self._output_runner = runner([weights.final_norm.gain, *weights.output[:3]])
         self._graphed = Addresses(weights.tensors() if self._graphs else ())
         self.skips_padding = path == "cpu" and self._graphs is None
         self._device = self._cache.entries.device
@@ -210,7 +214,7 @@ class FusedTarget:
         def project(ops: Ops, x: Tensor) -> Tensors:
             return ops.linear(x, self._weights.final_norm, self._weights.output)
 
-        return self._runner.run(project, "logits", (x,))
+        return self._output_runner.run(project, "logits", (x,))
 
     def _graphed_pass(self, table: Tensor) -> Tensors:
         return self._project(self._layers(table))

@@ -4,6 +4,10 @@ import pytest
 import torch
 
 import mtp
+from mtp_kernels.addresses import Addresses
+from mtp_kernels.compact import stored
+from mtp_kernels.formats import FORMATS
+from mtp_kernels.quantize import quantize_blocks
 from tests import bases, tiny
 
 
@@ -56,6 +60,20 @@ def test_a_weight_that_is_gone_is_an_error(change, cause, part):
     options = in_mid_call(change, base.get_submodule(part))
     with pytest.raises(ValueError, match=cause):
         mtp.generate(base, None, tiny.random_ids(1, 9), **options)
+
+
+def test_a_quantised_matrix_is_watched_too():
+    matrix = quantize_blocks(torch.randn(16, 32), FORMATS["Q8_0"])
+    addresses = Addresses([matrix])
+    assert not addresses.have_moved()
+    share(stored(matrix))  # As pickling it for another process does.
+    assert addresses.have_moved()
+    assert not addresses.have_moved()
+
+    addresses = Addresses([matrix := matrix.clone()])
+    free(stored(matrix))
+    with pytest.raises(ValueError, match="freed"):
+        addresses.have_moved()
 
 
 def test_a_token_outside_the_vocabulary_is_an_error_as_in_torch():
