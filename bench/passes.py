@@ -50,7 +50,7 @@ def median_seconds(base, arguments):
     fused, weights = FusedPasses(base, prompt, max(WIDTHS)), weights_read(base)
     with fused.after_prompt() as verify:
         # Written, since untouched pages would all be one page of zeros.
-        flat = torch.cat([weight.flatten() for weight in weights])
+        flat = torch.cat([weight.flatten().view(torch.uint8) for weight in weights])
         functions = {IN_PLACE: reader(weights), FLAT: reader([flat])}
         functions |= {fused_name(width): partial(verify, tokens[:width]) for width in WIDTHS}
         functions |= {PROMPT: fused.read_prompt, PLAIN: plain_pass(base, prompt, tokens[0])}
