@@ -1,7 +1,6 @@
 """Where a checkpoint's files are: in a folder, or in one commit of a hub repository."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -21,11 +20,11 @@ from huggingface_hub.errors import (  # type: ignore[attr-defined]
 )
 from huggingface_hub.utils import SafetensorsFileMetadata  # type: ignore[attr-defined]
 
+from mtp.checkpoint.gguf_names import names_a_gguf
 from mtp.errors import CheckpointError
 from mtp.head.folder import CONFIG_FILE
 
 ADAPTER_FILE = "adapter_config.json"
-_GGUF_MAGIC = b"GGUF"
 _HUB_ERRORS = (
     EntryNotFoundError,
     HFValidationError,
@@ -42,8 +41,8 @@ class NoWeightsError(CheckpointError):
 class GgufError(NoWeightsError):
     def __init__(self, source: str) -> None:
         super().__init__(
-            f"{source} is a GGUF, and only a model to run can be one; give the checkpoint that it "
-            "was converted from, or a head folder"
+            f"{source} is a GGUF, in which no head is read or written; give the checkpoint that "
+            "it was converted from, or a head folder"
         )
 
 
@@ -200,26 +199,14 @@ def check_hub_options(hub: HubOptions) -> None:
         raise TypeError(f"unexpected argument {min(unknown)!r}; the hub's are revision, {known}")
 
 
-def names_a_gguf(source: str | os.PathLike[str]) -> bool:
-    """Tell it without the network, so not of a hub id that has no `:KIND`."""
-    path = Path(source).expanduser()
-    if path.is_dir():
-        others = (*path.glob("*config.json"), *path.glob("*.safetensors"))
-        return any(path.glob("*.gguf")) and not others
-    if path.is_file():  # ollama's files have no suffix.
-        with path.open("rb") as file:
-            return file.read(len(_GGUF_MAGIC)) == _GGUF_MAGIC
-    return bool(re.fullmatch(r".{2,}:[\w.-]+|.*\.gguf", os.fspath(source), re.IGNORECASE))
-
-
 def locate(
     source: str | os.PathLike[str], revision: str | None, **hub: Unpack[HubOptions]
 ) -> tuple[Folder, str | None]:
     """Return the place of a folder, a file or a hub id, and for a file, its name."""
     check_hub_options(hub)
-    if names_a_gguf(source):
-        raise GgufError(os.fspath(source))
     path = Path(source).expanduser()
+    if names_a_gguf(source) and not any(path.glob("*.safetensors")):  # Those may be a head's.
+        raise GgufError(os.fspath(source))
     if path.is_file():
         return Folder(path.parent), path.name
     if not path.is_dir() and isinstance(source, str):

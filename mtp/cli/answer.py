@@ -13,6 +13,7 @@ from rich.console import Console
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from mtp.checkpoint.gguf_names import names_a_gguf
 from mtp.cli.models import Models
 from mtp.cli.options import drafting_options, generate_options
 from mtp.cli.streamer import ColourStreamer, decode
@@ -107,6 +108,12 @@ class Answer:
         base, tokenizer = models.ours, models.tokenizer
         self._models, self._tokenizer, self._arguments = models, tokenizer, arguments
         messages = _turns(tokenizer, prompt, arguments.system, arguments.raw)
+        if tokenizer.chat_template is None and not arguments.raw and names_a_gguf(arguments.model):
+            warnings.warn(
+                "The file has no chat template, so the prompt is continued as plain text. For a "
+                "chat model, write its markup yourself. --raw silences this.",
+                stacklevel=1,
+            )
         ids, room = fitting_prompt(base, tokenizer, messages, arguments, "give a shorter one")
         self._ids = torch.tensor([ids], device=input_device(base))
         self._options: dict[str, Any] = generate_options(arguments) | {
@@ -120,6 +127,7 @@ class Answer:
         self._notes = notes_console(quiet=arguments.json)
 
     def show(self, head: Head | None) -> None:
+        self._models.warm_up()
         plain = self._plain(head) if self._arguments.compare else None
         ours = self._ours(head)
         is_equal = plain is None or ours["token_ids"] == plain["token_ids"]

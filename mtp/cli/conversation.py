@@ -32,6 +32,7 @@ class Conversation:
             )
         if (head := head_if_any(self._base, arguments.head, arguments.backend)) is None:
             suggest_training(arguments)
+        models.warm_up()
         self._head, self._notes, self._is_described = head, notes_console(), False
         self._seed = secrets.randbits(32) if arguments.seed is None else arguments.seed
         torch.manual_seed(self._seed)

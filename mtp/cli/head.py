@@ -6,9 +6,9 @@ import warnings
 
 from transformers import PreTrainedModel
 
+from mtp.checkpoint.gguf_names import names_a_gguf
 from mtp.checkpoint.layout import LostHeadError, NoHeadError
 from mtp.checkpoint.loading import load_head
-from mtp.checkpoint.location import names_a_gguf
 from mtp.cli.options import NO_HEAD, base_option_words
 from mtp.head.module import Head
 from mtp_kernels.backend import Backend

@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.head == NO_HEAD:
         raise ValueError("without a head, vLLM needs no --speculative-config; leave that out")
 
-    from mtp.checkpoint.location import names_a_gguf
+    from mtp.checkpoint.gguf_names import names_a_gguf
 
     if names_a_gguf(arguments.model):
         raise ValueError("mtp vllm-config can't take a GGUF; give vLLM the original checkpoint")

@@ -145,14 +145,14 @@ def _check_gguf_options(spec: ModelSpec) -> None:
             "model's original checkpoint"
         )
     if spec.device_map is not None:
-        raise ValueError("a GGUF loads onto one device; give --device in place of --device-map")
+        raise ValueError("a GGUF loads onto one device; give a device in place of the device map")
 
 
 def _check_quantize_options(checkpoint: Checkpoint, spec: ModelSpec, is_adapted: bool) -> None:
     if spec.load_in_4bit:
         raise ValueError("--quantize and --load-in-4bit both quantise the model; give one of them")
     if spec.device_map is not None:
-        raise ValueError("--quantize loads onto one device; give --device in place of --device-map")
+        raise ValueError("quantising loads onto one device; give a device in place of the map")
     if text_settings(checkpoint.config).get("quantization_config"):
         raise ValueError(f"{checkpoint.source} is already quantised; leave out --quantize")
     if "transformers_weights" in checkpoint.config:

@@ -2,6 +2,8 @@
 
 import io
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -125,6 +127,28 @@ def test_commands_that_need_a_checkpoint_say_so(command, guessable, gguf, run, t
     assert "--quantize" in refusal
     assert "unrecognized" not in refusal
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("name", ["model.gguf", "Q4_0/model.gguf"])
+def test_a_folder_with_a_config_and_a_gguf_is_a_gguf(name, guessable, gguf, run, tmp_path):
+    (folder := tmp_path / "folder" / "Q4_0").mkdir(parents=True)
+    shutil.copy(gguf, folder.parent / name)
+    shutil.copy(Path(guessable[0], "config.json"), folder.parent)
+    assert "a GGUF" in run("vllm-config", folder.parent, *guessable[1:3], status=1).err
+    assert "a GGUF" in run("inspect", folder.parent, status=1).err
+
+
+def test_a_name_with_a_kind_that_is_not_there(gguf, run):
+    assert "ollama show" in run("generate", "smollm2:135m", "Hi", status=1).err
+    assert "missing does not exist" in run("generate", "./missing:Q4_0", "Hi", status=1).err
+    assert "drop :Q8_0" in run("generate", f"{gguf}:Q8_0", "Hi", status=1).err
+
+
+def test_a_file_without_a_chat_template_is_continued_with_a_warning(gguf, run, tmp_path):
+    write_gguf(bare := tmp_path / "bare.gguf", tokenizer=tiny.byte_tokenizer(chat=False))
+    assert "no chat template" in run("generate", bare, "Hi", *SHORT).err
+    assert "no chat template" not in run("generate", bare, "Hi", "--raw", *SHORT).err
+    assert "no chat template" not in run("generate", gguf, "Hi", *SHORT).err
 
 
 def test_no_option_is_ignored(guessable, gguf, run, tmp_path):

@@ -22,10 +22,10 @@ from mtp_kernels.triton_ops.embedding import lookup
 Q4_0, Q8_0, Q4_K, Q6_K = (FORMATS[name] for name in ("Q4_0", "Q8_0", "Q4_K", "Q6_K"))
 # Blocks that are no power of two or wider than a tile, and groups that GGUF doesn't have.
 UNUSUAL = {
-    "int3-96": Format(3, zero=5, block=96, has_minimum=True),
-    "int6-768": Format(6, block=768, scale_dtype=torch.bfloat16),
-    "int8-groups": Format(8, 128, 256, True, 16, 6, 7, torch.float32),
-    "int2-groups": Format(2, 1, 256, False, 32, 4, 3),
+    "int3-96": Format(3, zero=4, block=96, has_minimum=True),
+    "int5-768": Format(5, block=768, scale_dtype=torch.bfloat16),
+    "int6-groups": Format(6, 32, 256, True, 16, 6, 7, torch.float32),
+    "int2-groups": Format(2, 0, 256, True, 32, 4, 3),
 }
 every_format = pytest.mark.parametrize(
     "format", [pytest.param(f, id=name) for name, f in (EVERY_FORMAT | UNUSUAL).items()]

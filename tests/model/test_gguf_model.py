@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from mtp.model.gguf import find_gguf, gguf_config, load_gguf
+from mtp.model.gguf import find_gguf, load_gguf
 from mtp.model.linear import QuantizedLinear
 from mtp_kernels import quantized
 from mtp_kernels.compact import CompactTensor, HalfTensor, stored
@@ -101,7 +101,7 @@ def test_llama_3s_scaling_is_recovered(path, head_dim, factor):
     write_gguf(
         path, tiny_model(head_dim=head_dim, max_position_embeddings=131072, rope_parameters=rope)
     )
-    assert gguf_config(find_gguf(path)).rope_parameters == rope
+    assert load(path).config.rope_parameters == rope
 
 
 @pytest.mark.parametrize("high", [1.1, 2.0, 3.3, 50.0])

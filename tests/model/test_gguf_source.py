@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 
 from mtp import CheckpointError
-from mtp.model.gguf import find_gguf, gguf_config
+from mtp.model.gguf import find_gguf, gguf_tokenizer
 from tests.gguf_files import write_gguf
 from tests.loopback_hub import serving_as_the_hub
 
@@ -120,8 +120,9 @@ def test_only_the_chosen_kind_is_downloaded_and_then_works_offline(hub, monkeypa
     touch(hub.root, "m-Q4_K_M.gguf", *COMPANIONS)
     found = find_gguf(f"{REPO}:q8_0")
     assert not hub.downloads
-    assert gguf_config(found).name_or_path == f"{REPO}:q8_0"
+    assert gguf_tokenizer(found).name_or_path == f"{REPO}:q8_0"
     assert hub.downloads == {f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)}
+    assert find_gguf(f"hf.co/{REPO}:Q8_0").paths == found.paths
     assert find_gguf(REPO, subfolder="Q8_0").paths == found.paths
     with pytest.raises(CheckpointError, match=f"among Q4_K_M, Q8_0, as in {REPO}:Q4_K_M"):
         find_gguf(REPO)
@@ -134,7 +135,7 @@ def test_only_the_chosen_kind_is_downloaded_and_then_works_offline(hub, monkeypa
         find_gguf(f"{REPO}:Q4_K_M")
     found.paths[1].unlink()
     with pytest.raises(CheckpointError, match=r"00002-of-00002\.gguf is not cached"):
-        gguf_config(find_gguf(f"{REPO}:Q8_0"))
+        gguf_tokenizer(find_gguf(f"{REPO}:Q8_0"))
     assert hub.requests == before
 
 

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mtp.checkpoint.gguf_names import MAGIC
 from mtp.errors import CheckpointError
 
-MAGIC = b"GGUF"
 # `struct`'s codes, by the number of a value's type.
 _NUMBERS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _FLOAT32, _STRING, _ARRAY = 6, 8, 9

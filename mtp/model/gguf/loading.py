@@ -6,7 +6,6 @@ import torch
 from torch import nn
 from transformers import (
     AutoModelForCausalLM,
-    PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
@@ -20,10 +19,6 @@ from mtp.model.gguf.tensors import check_types, read_tensor
 from mtp.model.gguf.tokenizer import read_tokenizer
 from mtp.model.linear import QuantizedLinear
 from mtp_kernels.compact import CompactTensor
-
-
-def gguf_config(found: GgufSource) -> PreTrainedConfig:
-    return read_config(GgufFile(found.paths), found.name)
 
 
 def gguf_tokenizer(found: GgufSource) -> PreTrainedTokenizerBase:

@@ -2,19 +2,27 @@
 
 import os
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Unpack
 
+from mtp.checkpoint.gguf_names import (
+    choose,
+    exists,
+    has_checkpoint,
+    is_gguf_file,
+    models_among,
+    models_in,
+    parts_of,
+    split_kind,
+)
 from mtp.checkpoint.location import HubOptions
 from mtp.errors import CheckpointError
-from mtp.model.gguf.header import MAGIC
 from mtp.model.gguf.hub import GgufRepository
-from mtp.model.gguf.names import choose, has_checkpoint, models_among, parts_of
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+_HUB_HOST = re.compile(r"^(?:hf|huggingface)\.co/")  # as ollama spells a repository
 
 
 @dataclass(frozen=True)
@@ -39,48 +47,27 @@ def find_gguf(
     `source` is a file, a folder or a hub id. The last two may end in `:KIND`, such as `:Q4_K_M`.
     """
     name = os.fspath(source)
-    place, kind = name, None
-    if not _exists(name) and (split := re.fullmatch(r"(.{2,}):([^:]+)", name)):
-        place, kind = split.groups()
+    place, kind = split_kind(name)
     path = Path(place).expanduser()
-    if not _exists(place):
+    if not exists(place):
         is_file_name = kind is None and name.lower().endswith(".gguf")
-        if isinstance(source, str) and _HUB_ID.fullmatch(place) and not is_file_name:
-            return _on_hub(name, GgufRepository(place, revision, hub), kind)
-        if name.lower().endswith(".gguf"):
+        hub_id = place if kind is None else _HUB_HOST.sub("", place)
+        if isinstance(source, str) and _HUB_ID.fullmatch(hub_id) and not is_file_name:
+            return _on_hub(name, GgufRepository(hub_id, revision, hub), kind)
+        if is_file_name or kind is not None:
             raise CheckpointError(
-                f"{name} does not exist; check its spelling, or for the hub give OWNER/REPO:KIND"
+                f"{place} does not exist; check its spelling, or for the hub give OWNER/REPO:KIND. "
+                "For a model of ollama's, give the file that `ollama show --modelfile` names"
             )
         return None
     if path.is_dir():
-        return _in_folder(name, path / (hub.get("subfolder") or ""), kind)
-    return _local(name, path.parent, path.name) if kind is None and _is_gguf(path) else None
-
-
-def _exists(name: str) -> bool:
-    return os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111 (Path's can raise.)
-
-
-def _is_gguf(path: Path) -> bool:
-    if path.suffix.lower() == ".gguf":
-        return True
-    with suppress(OSError), path.open("rb") as file:  # ollama's files have no suffix.
-        return file.read(len(MAGIC)) == MAGIC
-    return False
-
-
-def _in_folder(name: str, folder: Path, kind: str | None) -> GgufSource | None:
-    def names(pattern: str) -> list[str]:
-        return [p.relative_to(folder).as_posix() for p in folder.glob(pattern) if not p.is_dir()]
-
-    if kind is None and has_checkpoint(names("*")):
-        return None
-    models = models_among(names("*"))
-    if kind is not None or not models:  # Repositories give a split model a folder of its own.
-        models += models_among(names("*/*"))
-    if kind is None and not models:
-        return None
-    return _local(name, folder, choose(models, kind, str(folder)))
+        folder = path / (hub.get("subfolder") or "")
+        if not (models := models_in(folder, kind)) and kind is None:
+            return None
+        return _local(name, folder, choose(models, kind, str(folder)))
+    if kind is not None:
+        raise CheckpointError(f"{place} is one file, so there is nothing to choose; drop :{kind}")
+    return _local(name, path.parent, path.name) if is_gguf_file(path) else None
 
 
 def _local(name: str, folder: Path, file: str) -> GgufSource:

@@ -1,14 +1,59 @@
-"""Choosing one model among the names of a folder's or a repository's files."""
+"""Telling a GGUF model without the network, and choosing one among a place's files."""
 
+import os
 import re
 from collections.abc import Iterable
-from pathlib import PurePosixPath
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
 
 from mtp.errors import CheckpointError
 
+MAGIC = b"GGUF"
 _PART = re.compile(r"-\d{5}-of-(\d{5})(\.gguf)$", re.IGNORECASE)
 _KIND = re.compile(r"(?<![A-Z\d])(?:UD-)?(?:[IT]?Q\d_\w+|B?F16|F32|[A-Z]+FP4\w*)(?![A-Z\d])")
 _TRANSFORMERS_WEIGHTS = re.compile(r"[^/]*(\.safetensors|model[^/]*\.bin)(\.index\.json)?")
+
+
+def names_a_gguf(source: str | os.PathLike[str]) -> bool:
+    """Only the hub can tell it of an id that has no `:KIND`."""
+    place, kind = split_kind(os.fspath(source))
+    if kind is None and (path := Path(place).expanduser()).is_dir():
+        return bool(models_in(path, None))
+    return kind is not None or is_gguf_file(Path(place).expanduser())
+
+
+def split_kind(name: str) -> tuple[str, str | None]:
+    """Part `PLACE:KIND`, unless something here has that whole name."""
+    split = None if exists(name) else re.fullmatch(r"(.{2,}):([^:/][^:]*)", name)
+    return (split[1], split[2]) if split else (name, None)
+
+
+def exists(name: str) -> bool:
+    return os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111 (Path's can raise.)
+
+
+def is_gguf_file(path: Path) -> bool:
+    if path.suffix.lower() == ".gguf":
+        return True
+    with suppress(OSError):
+        if path.is_file():  # ollama's files have no suffix.
+            with path.open("rb") as file:
+                return file.read(len(MAGIC)) == MAGIC
+    return False
+
+
+def models_in(folder: Path, kind: str | None) -> list[str]:
+    """Name a folder's models. Unless a kind is asked for, a checkpoint there hides them."""
+
+    def names(pattern: str) -> list[str]:
+        return [p.relative_to(folder).as_posix() for p in folder.glob(pattern) if not p.is_dir()]
+
+    if kind is None and has_checkpoint(names("*")):
+        return []
+    models = models_among(names("*"))
+    if kind is not None or not models:  # Repositories give a split model a folder of its own.
+        models += models_among(names("*/*"))
+    return models
 
 
 def has_checkpoint(names: Iterable[str]) -> bool:
