@@ -24,11 +24,12 @@ from mtp.evaluate.names import FLOAT32, MethodName
 
 # Each weight type, and the group with whose best setting ours is compared.
 TYPES = {"BF16": "16-bit", "F16": "16-bit", "Q8_0": "Q8_0", "F32": "F32"}
-# Flash attention reads prompts fastest, and its default fp16 cache decodes fastest.
 COMMON = "--parallel 1 --device none --cache-ram 0 --flash-attn on"
 FP32_CACHE = "--cache-type-k f32 --cache-type-v f32"
 # Its default, 48 drafts after a match of 12, suits editing a file and finds little in a chat.
 NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 3"
+# Flash attention reads prompts fastest, and after a long one, decoding is fastest without it.
+SETTINGS = {"ngram": NGRAM, "no-fa": "-fa off", "no-fa-ngram": f"-fa off {NGRAM}"}
 
 
 def parse_arguments(words):
@@ -44,10 +45,10 @@ def parse_arguments(words):
         "--setting",
         type=_setting,
         action="append",
-        default=[_setting(f"ngram={NGRAM}")],
+        default=[(name, shlex.split(words)) for name, words in SETTINGS.items()],
         metavar="NAME=ARGS",
-        help=f"run each file with these arguments too; repeatable. Unless it is given, or dropped "
-        f"with `ngram=`, there is ngram={NGRAM}",
+        help=f"run each file with these arguments too; repeatable. There are already "
+        f"{', '.join(SETTINGS)}, and NAME= drops one",
     )
     parser.set_defaults(methods=[MethodName("plain"), MethodName("ours")], device="cpu")
     arguments = parser.parse_args(words)

@@ -72,18 +72,19 @@ def test_every_type_with_and_without_drafts(bench, model, capsys, monkeypatch):
     assert set(psutil.Process().children()) <= children
     sixteen, eight, *wide = report["overall"]["against_peers"]
     assert [ratio["method"] for ratio in wide] == 2 * ["ours/float32"]
-    names = ["llama.cpp/BF16", "llama.cpp/BF16+ngram", "llama.cpp/F16", "llama.cpp/F16+ngram"]
+    settings = ["", "+ngram", "+no-fa", "+no-fa-ngram"]
+    names = [f"llama.cpp/{kind}{setting}" for kind in ("BF16", "F16") for setting in settings]
     assert (sixteen["method"], sixteen["among"]) == ("ours", names)
-    assert eight["among"] == ["llama.cpp/Q8_0", "llama.cpp/Q8_0+ngram"]
-    assert eight["after_first_token"]["peer"] == "llama.cpp/Q8_0+ngram"
+    assert eight["among"] == [f"llama.cpp/Q8_0{setting}" for setting in settings]
+    assert eight["after_first_token"]["peer"] in eight["among"][1::2]
     figures = report["overall"]["methods"]
-    assert [figures[name]["tokens_per_pass"] for name in names] == [1, 2, 1, 2]
+    assert [figures[name]["tokens_per_pass"] for name in names] == 4 * [1, 2]
     assert (
         figures["ours"]["differing_prompts"] == figures["ours/float32"]["differing_prompts"] == []
     )
     assert len(figures["llama.cpp/Q8_0"]["differing_prompts"]) == 2
     out = capsys.readouterr().out
-    assert "the best of 4 settings. After the first token: " in out
+    assert "the best of 8 settings. After the first token: " in out
     assert re.search(r"llama.cpp/Q8_0\+ngram .* 0/2", out)
 
     weight = tiny.load_base(model[0]).model.layers[0].mlp.down_proj.weight
@@ -98,8 +99,10 @@ def test_every_type_with_and_without_drafts(bench, model, capsys, monkeypatch):
 
 def test_one_given_file_and_other_settings(bench, model):
     Path("mine.gguf").touch()
-    settings = ["--setting", "ngram=", "--setting", "small=-ub 64", "--server-args=-fa off"]
-    report = bench(*model, "--gguf", "mine.gguf", *settings)
+    settings = [
+        f"--setting={text}" for text in ("ngram=", "no-fa=", "no-fa-ngram=", "small=-ub 64")
+    ]
+    report = bench(*model, "--gguf", "mine.gguf", *settings, "--server-args=-fa off")
     assert report["overall"]["against_peers"][0]["among"] == ["llama.cpp", "llama.cpp/small"]
     recorded = report["environment"]["versions"]["llama.cpp/small"]
     assert recorded.endswith("--cache-type-v f32 -fa off -ub 64")
