@@ -13,6 +13,7 @@ import mtp
 from mtp.cli.models import load_base, prepare
 from mtp.cli.options import add_base_options, add_head_options, add_prompt_options
 from mtp.evaluate.prompts import encoded_sample
+from mtp.target.interface import prefill
 from mtp.target.prompts import PromptBatch
 from mtp.target.selection import Targets
 
@@ -33,10 +34,10 @@ def count_passes(head, text, hidden, prompt_length):
 
 
 def states_of(base, targets, text):
-    places = torch.arange(text.shape[1])[None]
-    prompt = PromptBatch(text, places.to(text.device), places >= 0)
-    with targets.open(base, prompt, 0) as (target, _):
-        return target.read_prompt()[0].states[None].clone()
+    prompt = PromptBatch.of_tokens(text.tolist())
+    target, _ = targets.open(base, prompt, 0)
+    target.add(prompt, 0)
+    return prefill(target)[0].states[None].clone()
 
 
 def variants(base, source, backend):

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import torch
 
-from mtp.target.interface import Tree
+from mtp.target.interface import Tree, prefill
 from mtp.target.prompts import PromptBatch
 from mtp.target.runner import CACHE_NAMES
 from mtp.target.selection import Targets
@@ -18,28 +18,29 @@ class FusedPasses:
         mask = torch.ones(prompt.shape, dtype=torch.bool)
         self._prompt = PromptBatch(prompt, mask.cumsum(1) - 1, mask)
 
-    @contextmanager
-    def _target(self):
-        with self._targets.open(self._base, self._prompt, self._widest) as (target, reason):
-            if target.name != "fused":
-                raise ValueError(f"the fused target doesn't apply, as {reason}")
-            yield target
+    def _read(self):
+        target, reason = self._targets.open(self._base, self._prompt, self._widest)
+        if target.name != "fused":
+            raise ValueError(f"the fused target doesn't apply, as {reason}")
+        target.add(self._prompt, self._widest)
+        return target, prefill(target, 384 if self._base.device.type == "cpu" else 4096)[0].logits
 
     def read_prompt(self):
         """Do all that a call does for its prompt, the checks of the base included."""
-        with self._target() as target:
-            return target.read_prompt()[0].logits
+        target, logits = self._read()
+        self._targets.close(target)
+        return logits
 
     @contextmanager
     def after_prompt(self):
         """Yield a function from tokens to their logits. It keeps none of them in the cache."""
-        with self._target() as target:
-            target.read_prompt()
+        target, _ = self._read()
 
-            def verify(tokens):
-                return target.verify([Tree(tokens, list(range(-1, len(tokens) - 1)))])[0].logits
+        def verify(tokens):
+            return target.forward({0: Tree(tokens, list(range(-1, len(tokens) - 1)))}, {})[0].logits
 
-            yield verify
+        yield verify
+        self._targets.close(target)
 
 
 def plain_pass(base, prompt, token):

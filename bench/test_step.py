@@ -10,7 +10,7 @@ import mtp
 from bench.base_passes import FusedPasses, plain_pass, weights_read
 from bench.peers import compiled
 from bench.plain_head import LastSlot, PlainHead, random_base
-from mtp.draft.levels import Entries, Levels, Picking
+from mtp.draft.levels import DraftSampling, Entries, Levels
 from mtp.draft.step import FusedStep, path_of
 from mtp.draft.tree import GUESSES
 from mtp.train.recipe import DRAFT_VOCAB_SIZE
@@ -82,7 +82,7 @@ def test_step(case, step_method, head, measure):
         logits, is_exact = logits[..., : len(output)], stored(output).dtype == torch.float32
 
         def run():
-            return Levels(step, entries, Picking(GUESSES)).picks[1:]
+            return Levels(step, entries, DraftSampling(GUESSES)).picks[1:]
     else:
         run = partial(compiled(plain) if step_method == "compile" else plain, *entries)
 

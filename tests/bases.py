@@ -1,4 +1,4 @@
-"""Bases for either target, and engines that take a GPU's path on a CPU."""
+"""Bases for either target, and runtimes that take a GPU's path on a CPU."""
 
 import copy
 import inspect
@@ -9,8 +9,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, Cache
 
 from kernel_checks.random_weights import EVERY_FORMAT, random_matrix
-from mtp.engine.engine import Engine
-from mtp.engine.request import Drafting
+from mtp.draft.tree import Drafting
+from mtp.engine.runtime import Runtime
 from mtp.generation.api import generate_on
 from mtp.model.linear import QuantizedLinear
 from mtp.target.prompts import PromptBatch
@@ -41,12 +41,12 @@ def on_target(name, base):
     return base if name == "fused" else hooked(base)
 
 
-def graphed_engine(path=None):
-    return Engine(path, tiny.replaying_capture)
+def graphed_runtime(path=None):
+    return Runtime(path, tiny.replaying_capture)
 
 
-def generate(engine, base, head, input_ids, size=None, branches=True, lookup=True, **options):
-    return generate_on(engine, base, Drafting(head, size, branches, lookup), input_ids, **options)
+def generate(runtime, base, head, input_ids, size=None, branches=True, lookup=True, **options):
+    return generate_on(runtime, base, Drafting(head, size, branches, lookup), input_ids, **options)
 
 
 def prompt_batch(ids, mask=None, base=None):
@@ -54,6 +54,14 @@ def prompt_batch(ids, mask=None, base=None):
     takes_positions = base is None or "position_ids" in inspect.signature(base.forward).parameters
     positions = (mask.cumsum(1) - 1).clamp_min(0) if takes_positions else None
     return PromptBatch(ids, positions, mask.bool().cpu())
+
+
+def opened(targets, base, prompt, name=None):
+    """Return a target that holds the prompts, and has read none of them."""
+    target, reason = targets.open(base, prompt, 64)
+    assert name in (None, target.name), reason
+    target.add(prompt, 64)
+    return target
 
 
 def random_base(family, seed, **sizes):

@@ -29,13 +29,28 @@ class KeyValueCache:
     def capacity(self) -> int:
         return self.entries.shape[4]
 
-    def reserve(self, slots: int, positions: int = 0) -> None:
-        """Make room for `slots` entries in each row, and for as many positions or `positions`."""
-        if slots > self.capacity:
-            old, capacity = self.entries, _grown(self.capacity, slots)
-            allocate = old.new_zeros if (size := old.shape[5]) < _NARROWEST else old.new_empty
-            self.entries = allocate(*old.shape[:4], capacity, max(size, _NARROWEST))[..., :size]
-            self.entries[..., : old.shape[4], :] = old
+    @property
+    def rows(self) -> int:
+        return self.entries.shape[2]
+
+    def reserve(self, slots: int, positions: int = 0, used: Sequence[int] = ()) -> None:
+        """Make room for `slots` entries in each row, and for as many positions or `positions`.
+
+        `used` has a count for each row that is needed. Only that many entries are then copied, so
+        that a short row takes no memory for a long one's sake.
+        """
+        if slots > self.capacity or len(used) > self.rows:
+            old, (layers, _, rows, heads, capacity, size) = self.entries, self.entries.shape
+            rows = max(len(used), bucket(rows + 1)) if len(used) > rows else rows
+            capacity = _grown(capacity, slots) if slots > capacity else capacity
+            allocate = old.new_zeros if size < _NARROWEST else old.new_empty
+            wide = allocate(layers, 2, rows, heads, capacity, max(size, _NARROWEST))
+            self.entries = wide[..., :size]
+            if not used:
+                self.entries[..., : old.shape[4], :] = old
+            for row, count in enumerate(used[: old.shape[2]] if old.numel() else ()):
+                kept = old[:, :, row, :, :count]
+                self.entries[:, :, row, :, : kept.shape[3]] = kept
             self.layers = [(keys, values) for keys, values in self.entries]
             self.version += 1
         if (positions := max(positions, self.capacity)) > len(self.cos_sin):
@@ -50,6 +65,11 @@ class KeyValueCache:
                 torch.tensor(moves).to(self.entries.device, non_blocking=True).T
             )
             self.entries[:, :, rows, :, targets] = self.entries[:, :, rows, :, sources]
+
+
+def bucket(width: int) -> int:
+    """Round a width up. Few widths mean few captures."""
+    return 1 << (width - 1).bit_length()
 
 
 def _grown(size: int, needed: int) -> int:

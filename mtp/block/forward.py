@@ -7,7 +7,7 @@ from torch import Tensor
 from mtp.block.cache import KeyValueCache
 from mtp.block.weights import BlockWeights
 from mtp_kernels.ops import Ops
-from mtp_kernels.settings import Rotation
+from mtp_kernels.settings import Caches, Rotation
 
 
 class Attention(Protocol):
@@ -28,11 +28,17 @@ def decoder_block(ops: Ops, block: BlockWeights, attention: Attention, x: Tensor
 class CacheAttention(NamedTuple):
     cache: KeyValueCache
     layer: int
+    rows: slice = slice(None)  # of the cache, one for each of the input's
+
+    @property
+    def caches(self) -> Caches:
+        keys, values = self.cache.layers[self.layer]
+        return keys[self.rows], values[self.rows]
 
     def attend(self, ops: Ops, block: BlockWeights, x: Tensor) -> Tensor:
-        return ops.attention(self.store(ops, block, x), self.cache.layers[self.layer], block.window)
+        return ops.attention(self.store(ops, block, x), self.caches, block.window)
 
     def store(self, ops: Ops, block: BlockWeights, x: Tensor) -> Tensor:
         """Only write the keys and values. Return the queries."""
         rotation = Rotation(self.cache.cos_sin, block.interleaved, block.query_gain, block.key_gain)
-        return ops.qkv(x, block.attention_norm, block.qkv, rotation, self.cache.layers[self.layer])
+        return ops.qkv(x, block.attention_norm, block.qkv, rotation, self.caches)

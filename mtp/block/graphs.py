@@ -4,13 +4,14 @@ import gc
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from mtp.block.cache import KeyValueCache
 
+T = TypeVar("T")
 Tensors = tuple[Tensor, ...]
 # Takes a function, and returns its result's static buffers and a way to fill them again.
 Capture = Callable[[Callable[[], Tensors], torch.device], tuple[Tensors, Callable[[], None]]]
@@ -52,11 +53,6 @@ def capture_for(device: torch.device) -> Capture | None:
     return capture_cuda_graph if device.type == "cuda" else None
 
 
-def bucket(width: int) -> int:
-    """Round a width up. Few widths mean few captures."""
-    return 1 << (width - 1).bit_length()
-
-
 class _Graph(NamedTuple):
     inputs: Tensors
     outputs: Tensors
@@ -88,3 +84,21 @@ class Graphs:
                 buffer.copy_(values, non_blocking=True)
         graph.replay()
         return graph.outputs
+
+
+class GraphPool(Generic[T]):
+    """Keeps one holder of graphs between calls, each as large as a cache. Threads may share it."""
+
+    def __init__(self) -> None:
+        self._idle: list[tuple[Hashable, T]] = []
+
+    def take(self, key: Hashable) -> T | None:
+        """Empty the pool, and return what it held if that was put there with this key."""
+        try:
+            held, value = self._idle.pop()
+        except IndexError:
+            return None
+        return value if held == key else None
+
+    def put(self, key: Hashable, value: T) -> None:
+        self._idle = [(key, value)]

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from mtp.block.cache import KeyValueCache
-from mtp.block.graphs import Tensors, bucket
+from mtp.block.cache import KeyValueCache, bucket
+from mtp.block.graphs import Tensors
 from mtp_kernels.addresses import Addresses
 from mtp_kernels.backend import Path
 from mtp_kernels.ops import EagerOps
@@ -68,7 +68,11 @@ class ProgramRunner:
 
     dtype = torch.float32
 
-    def __init__(self, cache: KeyValueCache, weights: Iterable[Tensor | None]) -> None:
+    def __init__(
+        self, cache: KeyValueCache, weights: Iterable[Tensor | None], pads: bool = True
+    ) -> None:
+        """Inputs may stand for the cache's first rows. Unless it `pads`, a result is one row."""
+        self._pads = pads
         self._cache, self._version, self._addresses = cache, cache.version, Addresses(weights)
         self._recordings: dict[Hashable, _Recording] = {}
 
@@ -77,8 +81,8 @@ class ProgramRunner:
     ) -> Tensors:
         (batch, width), live = inputs[0].shape[:2], None
         if placement is not None:
-            if batch != self._cache.entries.shape[2]:
-                raise ValueError(f"the cache has {self._cache.entries.shape[2]} rows, not {batch}")
+            if batch > self._cache.rows:
+                raise ValueError(f"the cache has {self._cache.rows} rows, not {batch}")
             live = placement.indices.numpy() >= 0
             live = None if live.all() else live
         count = batch * width if live is None else int(live.sum())
@@ -91,6 +95,8 @@ class ProgramRunner:
         else:
             recorder.tokens.place(placement, live)
         recorder.run()
+        if not self._pads:
+            return tuple(rows[None, :count] for rows in results)
         if mask is None:
             return tuple(rows[:count].view(batch, width, -1) for rows in results)
         padded = (rows.new_zeros(batch, width, rows.shape[1]) for rows in results)

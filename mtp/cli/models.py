@@ -10,7 +10,7 @@ import transformers
 from huggingface_hub.utils.tqdm import enable_progress_bars
 from transformers import PreTrainedModel
 
-from mtp.engine.engine import engine_for
+from mtp.engine.runtime import runtime_for
 from mtp.generation.narrow import load_narrow
 from mtp.model.linear import format_shares, is_quantized
 from mtp.model.loading import Loaded, is_gguf, load_model
@@ -41,7 +41,7 @@ class Models:
 
     def warm_up(self) -> None:
         """Load the kernels and check them, so that no answer's speed includes that."""
-        engine_for(self.ours).obstacle(self.ours)
+        runtime_for(self.ours).obstacle(self.ours)
 
     def precision(self) -> dict[str, str]:
         """Name the precision of plain decoding, and of our weights."""

@@ -24,8 +24,9 @@ class Budget:
         self._rounds = 0
         self.start_round(rows)
 
-    def start_round(self, rows: int) -> None:
-        """Set the prices for a pass in which that many rows take part."""
+    def start_round(self, rows: int, prompt_tokens: int = 0) -> None:
+        """Set the prices for a pass with that many trees, beside that much of other prompts."""
+        rows += prompt_tokens
         costs, sizes = self._costs, self._costs.sizes
         self._roots, rate = self.pools_rows * (rows - 1), self._tokens / self._units
         self._options = [0, *(size - self._roots for size in sizes if size > self._roots)]

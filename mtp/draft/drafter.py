@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mtp.block.graphs import Capture, capture_for
-from mtp.draft.levels import Entries, Picking, search
+from mtp.draft.levels import DraftSampling, Entries, search
 from mtp.draft.step import FusedStep, Step, graphs_for, path_of
 from mtp.head.module import Head
 
@@ -62,7 +62,7 @@ class Drafter:
             raise ValueError(f"next_token_ids must be integers, got {next_token_ids.dtype}")
         with drafting_mode(base_hidden.device):
             rows, entries = self._append(next_token_ids, base_hidden, k, mask)
-            beam = search(rows.step, rows.graphs, entries, Picking(1), max(k, 1), 1)
+            beam = search(rows.step, rows.graphs, entries, DraftSampling(1), max(k, 1), 1)
         return Draft(beam.tokens[:, :k, 0].clone(), beam.probabilities[:, :k, 0].clone())
 
     def reset(self, rows: Sequence[int] | Tensor | None = None) -> None:

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mtp.block.cache import KeyValueCache
+from mtp.block.forward import CacheAttention
 from mtp_kernels import cache_attention
 from mtp_kernels.backend import Path
 from mtp_kernels.settings import Placement
@@ -26,7 +27,7 @@ class LayerStack:
             queries = self._as_entries(q)
             seen = cache_attention(
                 queries * (queries.shape[3] / q.shape[3]) ** 0.5,  # It scales by the padded size.
-                *self._cache.layers[0],
+                *CacheAttention(self._cache, 0, slice(len(x))).caches,
                 placement.indices,
                 verified=placement.verified,
                 mask=placement.mask,

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mtp.block.graphs import Graphs, Tensors, bucket
+from mtp.block.cache import bucket
+from mtp.block.graphs import Graphs, Tensors
 from mtp.draft.step import Picks, Step
 from mtp_kernels.settings import Placement
 
@@ -24,7 +25,7 @@ class Entries(NamedTuple):
     positions: Tensor  # -1 at padding
 
 
-class Picking(NamedTuple):
+class DraftSampling(NamedTuple):
     k: int
     temperature: float = 1.0
     # Takes a depth, and returns the noise [batch, draft vocabulary] of the draw that will judge it.
@@ -37,8 +38,8 @@ class Levels:
     A head with several layers has used all but its last on a chain. `early` holds their picks.
     """
 
-    def __init__(self, step: Step, entries: Entries, picking: Picking) -> None:
-        self._step, self._picking, self._layer = step, picking, step.layers - 1
+    def __init__(self, step: Step, entries: Entries, sampling: DraftSampling) -> None:
+        self._step, self._sampling, self._layer = step, sampling, step.layers - 1
         tokens, hidden, positions = entries.tokens, step.inputs(entries.hidden), entries.positions
         self.early: list[Picks] = []
         # Each further layer reads the layer before it, and tokens that are one further on.
@@ -55,13 +56,14 @@ class Levels:
         x = step.forward(self._layer, tokens, hidden, Placement.of_text(positions))
         self.picks = self._pick(x[:, -1:], self._layer)
         self._newest, self._levels = positions[:, -1:], 0
+        self._is_live = self._newest >= 0  # The other rows stay padding, and so write nothing.
         self._ancestors: Tensor | None = None  # of the deepest nodes, once there are branches
 
     def descend(self, tokens: Tensor, parents: Tensor | None) -> None:
         """Add a level of `tokens` [batch, width]. `parents` index the level before, if wide."""
         self._levels += 1
         batch, width = tokens.shape
-        hidden, positions = self.picks.outputs, self._newest + self._levels
+        hidden, positions = self.picks.outputs, self._newest.add(self._is_live, alpha=self._levels)
         if self._ancestors is None and width == 1:
             placement = Placement.of_text(positions)
         else:
@@ -73,13 +75,13 @@ class Levels:
             own = torch.arange(width, device=tokens.device)
             self._ancestors = torch.cat([above, (own[:, None] == own).expand(batch, -1, -1)], 2)
             verified, positions = self._newest + 1, positions.expand(-1, width)
-            slots = verified + (own + above.shape[2])
+            slots = (verified + (own + above.shape[2])).where(self._is_live, -1)
             placement = Placement(slots, positions, positions, verified[:, 0], self._ancestors)
         x = self._step.forward(self._layer, tokens, hidden, placement)
         self.picks = self._pick(x, self._layer + self._levels)
 
     def _pick(self, x: Tensor, depth: int) -> Picks:
-        k, temperature, noise = self._picking
+        k, temperature, noise = self._sampling
         return self._step.pick(x, k, temperature, None if noise is None else noise(depth))
 
 
@@ -97,15 +99,20 @@ class Beam(NamedTuple):
 
 
 def search(
-    step: Step, graphs: Graphs | None, entries: Entries, picking: Picking, depth: int, width: int
+    step: Step,
+    graphs: Graphs | None,
+    entries: Entries,
+    sampling: DraftSampling,
+    depth: int,
+    width: int,
 ) -> Beam:
     """Follow the `width` likeliest paths, for picks at `depth` depths. The host never waits."""
     noise = (
         []
-        if picking.noise is None
-        else [torch.stack([*map(picking.noise, range(max(depth, step.layers)))])]
+        if sampling.noise is None
+        else [torch.stack([*map(sampling.noise, range(max(depth, step.layers)))])]
     )
-    function = partial(_search, step, picking, depth, width)
+    function = partial(_search, step, sampling, depth, width)
     count, device = entries.tokens.shape[1], step.cache.entries.device
     if graphs is None or count > MAX_GRAPHED_ENTRIES:
         return Beam(*function(*(t.to(device, non_blocking=True) for t in entries), *noise))
@@ -113,14 +120,16 @@ def search(
     if padding := bucket(count) - count:
         tokens, positions = F.pad(tokens, (padding, 0)), F.pad(positions, (padding, 0), value=-1)
         hidden = F.pad(hidden, (0, 0, padding, 0))
-    key = picking.k, picking.temperature, depth, width
+    key = sampling.k, sampling.temperature, depth, width
     return Beam(*graphs.run(function, (tokens, hidden, positions, *noise), key))
 
 
-def _search(step: Step, picking: Picking, depth: int, width: int, *inputs: Tensor) -> Tensors:
-    if picking.noise is not None:
-        picking = picking._replace(noise=inputs[3].__getitem__)
-    levels = Levels(step, Entries(*inputs[:3]), picking)
+def _search(
+    step: Step, sampling: DraftSampling, depth: int, width: int, *inputs: Tensor
+) -> Tensors:
+    if sampling.noise is not None:
+        sampling = sampling._replace(noise=inputs[3].__getitem__)
+    levels = Levels(step, Entries(*inputs[:3]), sampling)
     picks = [*levels.early, levels.picks]
     batch, _, k = levels.picks.tokens.shape
     if width == 1:

@@ -1,6 +1,7 @@
 """Drafting from the text itself: what followed these tokens before?"""
 
-from collections.abc import Iterable, Sequence
+import copy
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from mtp.draft.recycling import Hint, Recycler
@@ -22,14 +23,27 @@ class Lookup:
 
     def __init__(self) -> None:
         self._tail: tuple[int, ...] = ()
-        self._length, self._recycler = 0, Recycler()
+        self.length = 0  # of the text
+        self.size = 0  # the tokens that it has indexed, with those that were taken back
+        self._recycler = Recycler()
         # Newest first. Keyed by hash to save memory: a collision can only cost one draft.
         self._followers: dict[int, tuple[int, ...]] = {}
 
-    def extend(self, tokens: Iterable[int]) -> None:
+    def copy(self) -> "Lookup":
+        twin = copy.copy(self)
+        twin._followers, twin._recycler = self._followers.copy(), self._recycler.copy()
+        return twin
+
+    def rewind(self, text: Sequence[int], length: int) -> None:
+        """Go back to that length of the text. What followed stays, and can only cost a draft."""
+        if length < self.length:
+            self.length, self._tail = length, tuple(text[max(length - LENGTHS[-1], 0) : length])
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        self.length, self.size = self.length + len(tokens), self.size + len(tokens)
         followers, tail = self._followers, self._tail
         for token in tokens:
-            own, self._length = (token,), self._length + 1
+            own = (token,)
             for length in LENGTHS:
                 if length <= len(tail):
                     key = hash(tail[-length:])
@@ -62,4 +76,4 @@ class Lookup:
         return self._recycler.predict(*self._end(drafts))
 
     def _end(self, drafts: Sequence[int]) -> tuple[int, tuple[int, ...]]:
-        return self._length + len(drafts), (*self._tail[-2:], *drafts[-2:])
+        return self.length + len(drafts), (*self._tail[-2:], *drafts[-2:])

@@ -20,6 +20,11 @@ class Recycler:
         # Of the last pass, by the text's length and its last token but one.
         self._substitutes: dict[tuple[int, int], list[int]] = {}
 
+    def copy(self) -> "Recycler":
+        twin = Recycler()
+        twin._answers = self._answers.copy()
+        return twin
+
     def record(self, answers: Iterable[tuple[int, Sequence[int], int]]) -> None:
         """Take each node of a pass, likeliest last: its text's length and end, and the answer."""
         self._substitutes = {}

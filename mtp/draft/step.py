@@ -9,6 +9,7 @@ from mtp.block.cache import KeyValueCache
 from mtp.block.forward import CacheAttention, decoder_block
 from mtp.block.graphs import Capture, Graphs, Tensors
 from mtp.block.runner import runner_for
+from mtp.block.saved import CacheEntries
 from mtp.block.weights import BlockWeights
 from mtp.draft.layer_stack import LayerStack
 from mtp.head.draft_weights import DraftWeights
@@ -29,7 +30,10 @@ class Picks(NamedTuple):
 
 
 class Step(Protocol):
-    """A head with a cache for one batch. An entry pairs a token with the state before it."""
+    """A head with a cache. An entry pairs a token with the state before it.
+
+    A batch stands for the cache's first rows.
+    """
 
     @property
     def layers(self) -> int: ...
@@ -42,7 +46,10 @@ class Step(Protocol):
     def fits_a_graph(self) -> bool:
         """False if the host must wait for the device, as to learn which experts to run."""
 
-    def reserve(self, slots: int) -> None: ...
+    def reserve(self, slots: int, rows: int = 0) -> None: ...
+
+    def entries(self, row: int) -> CacheEntries:
+        """Return views of what every layer holds for a row."""
 
     def inputs(self, base_hidden: Tensor) -> Tensor:
         """Turn the base's states into those that the first layer takes."""
@@ -87,9 +94,12 @@ class FusedStep:
         self.layers, self.cache = len(weights.layers), self._caches[0]
         self.fits_a_graph = self._config.block_config is None
 
-    def reserve(self, slots: int) -> None:
+    def reserve(self, slots: int, rows: int = 0) -> None:
         for cache in self._caches:
-            cache.reserve(slots)
+            cache.reserve(slots, used=[cache.capacity] * rows if rows > cache.rows else ())
+
+    def entries(self, row: int) -> CacheEntries:
+        return {layer: cache.entries[:, :, row] for layer, cache in enumerate(self._caches)}
 
     def inputs(self, base_hidden: Tensor) -> Tensor:
         return undo_norm(base_hidden.to(self.cache.entries.dtype), self._weights.base_gain)
@@ -119,6 +129,7 @@ class FusedStep:
         self, index: int, tokens: Tensor, hidden: Tensor, placement: Placement, only_stores: bool
     ) -> Tensor:
         config, layer, cache = self._config, self._weights.layers[index], self._caches[index]
+        rows = slice(None if self._path == "cpu" else len(tokens))
 
         def step(ops: Ops, tokens: Tensor, hidden: Tensor) -> Tensors:
             embeds = ops.embed(tokens, self._weights.embeddings, config.embedding_scale)
@@ -127,7 +138,7 @@ class FusedStep:
             )
             if not isinstance(layer.block, BlockWeights):
                 return (x,)
-            attention = CacheAttention(cache, 0)
+            attention = CacheAttention(cache, 0, rows)
             if only_stores:
                 return (attention.store(ops, layer.block, x),)
             return (decoder_block(ops, layer.block, attention, x),)

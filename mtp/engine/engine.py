@@ -1,82 +1,185 @@
-"""The engine of one base: all that outlasts a call."""
+"""The engine: sequences join and leave, and each step drafts, verifies, accepts and commits."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack
-from weakref import WeakKeyDictionary
+import math
+import time
+from itertools import islice
 
-from transformers import Cache, PreTrainedModel
+import torch
+from transformers import PreTrainedModel
 
-from mtp.block.graphs import Capture
-from mtp.draft.step import path_of
-from mtp.engine.carryover import Carryover
-from mtp.engine.experience import Experience
+from mtp.draft.budget import Budget
+from mtp.draft.drafter import drafting_mode
+from mtp.draft.tree import Drafting, Node, TreeBuilder
+from mtp.engine.batch import Batch
+from mtp.engine.prefix_cache import PrefixCache
 from mtp.engine.request import Request
-from mtp.engine.rounds import Rounds
-from mtp.head.module import Head
-from mtp.target.selection import Targets
-from mtp.target.spare import Turn
-from mtp_kernels.backend import Path
+from mtp.engine.runtime import Runtime, runtime_for
+from mtp.engine.scheduler import Scheduler
+from mtp.target.interface import Tree, UndraftableError
+from mtp.target.prompts import PromptBatch
+from mtp.target.runner import context_length, input_device, rope_switches
+
+Trees = dict[int, list[Node]]  # by row
 
 
 class Engine:
-    """Owns the targets, the drafters, their graphs and measured costs. Threads may share one.
+    """Belongs to one thread. The base and the head must stay as they are while it has them."""
 
-    It holds neither its base, nor any head or cache, so that those are freed when they are dropped.
-    """
+    def __init__(
+        self,
+        base: PreTrainedModel,
+        drafting: Drafting,
+        prefix_cache: PrefixCache | None = None,
+        max_sequences: int | None = None,
+        runtime: Runtime | None = None,
+    ) -> None:
+        """With `max_sequences` it is a server's: it keeps its passes short, and stays ready."""
+        self._base, self._runtime = base, runtime or runtime_for(base)
+        self._statistics, self._device = self._runtime.statistics(drafting.head), input_device(base)
+        self._is_cpu = self._runtime.capture is None and self._device.type == "cpu"
+        self._drafting, self.prefix_cache = drafting, prefix_cache
+        self._scheduler = Scheduler(base, drafting, self._runtime, prefix_cache, max_sequences)
+        self.max_length = min([context_length(base), *rope_switches(base).values()])
 
-    def __init__(self, path: Path | None = None, capture: Capture | None = None) -> None:
-        """By default, the target's kernels and all graphs are those of the base's device."""
-        self._targets, self._capture = Targets(path, capture), capture
-        self._with_heads: WeakKeyDictionary[Head, Experience] = WeakKeyDictionary()
-        self._headless = Experience()
-        self._carried: WeakKeyDictionary[Cache, Carryover] = WeakKeyDictionary()
+    @property
+    def running(self) -> int:
+        return self._scheduler.running
 
-    def obstacle(self, base: PreTrainedModel) -> str | None:
-        """Say why the fused target doesn't apply to the base, or return None if it does."""
-        return self._targets.obstacle(base)
+    @property
+    def waiting(self) -> int:
+        return len(self._scheduler.waiting)
 
-    def decode(self, base: PreTrainedModel, request: Request) -> Iterator[list[list[int]]]:
-        """Extend the request's sequences, and yield the tokens [count, batch] of each pass.
+    @property
+    def has_work(self) -> bool:
+        return bool(self.running or self.waiting)
 
-        An `UndraftableError` comes before the sequences or the cache have changed.
-        """
-        drafting, prompt, stats = request.drafting, request.prompt, request.stats
-        head = None if drafting.size == 0 else drafting.head
-        experience, cache = self._experience(drafting.head), prompt.cache
-        earlier = None if cache is None else self._carried.pop(cache, None)
-        earlier = earlier if earlier and earlier.applies_to(prompt) else None
-        later = Carryover() if request.fills_cache else None
-        turn, start = Turn(earlier, later), request.sequences.ids.shape[1]
-        with ExitStack() as stack:
-            opened = self._targets.open(base, prompt, request.sequences.room, turn)
-            target, stats.target_reason = stack.enter_context(opened)
-            stats.target, guesser, has_head_cache = target.name, None, False
-            if head is not None:
-                is_unsafe = head.backend == "auto" and self._targets.has_failed
-                path = "torch" if is_unsafe else path_of(head)
-                lent = experience.guesser(head, path, self._capture, len(prompt.mask), turn)
-                guesser, has_head_cache = stack.enter_context(lent)
-            rows = request.new_rows(base.config.get_text_config().vocab_size)
-            if earlier is not None:
-                earlier.hand_over(prompt, rows, has_head_cache)
-            has_graphs = self._capture is not None or base.device.type not in ("cpu", "meta")
-            yield from Rounds(request, rows, target, guesser, experience, has_graphs).run()
-        if head is not None and head.config.acceptance:
-            experience.scorecard.review(head.config.acceptance[0])
-        if later is not None and cache is not None:
-            later.record(prompt, rows, request.sequences.ids.shape[1] - start)
-            self._carried[cache] = later
+    def obstacle(self) -> str | None:
+        """Say why no request could be served, or return None."""
+        try:
+            target, _ = self._runtime.targets.open(self._base, PromptBatch.of_tokens([[0, 0]]), 1)
+        except UndraftableError as error:
+            return str(error)
+        self._runtime.targets.close(target)
+        return None
 
-    def _experience(self, head: Head | None) -> Experience:
-        if head is None:
-            return self._headless
-        return self._with_heads.get(head) or self._with_heads.setdefault(head, Experience())
+    def add(self, request: Request) -> None:
+        (count, length), most = request.prompt.mask.shape, self._scheduler.max_sequences
+        if most is not None and count > most:
+            raise ValueError(f"{count} sequences can't run at once, as the limit is {most}")
+        if most is not None and length + request.room > self.max_length:
+            raise ValueError(f"a prompt and its answer may have {self.max_length} tokens at most")
+        self._scheduler.waiting.append(request)
+
+    def abort(self, request: Request) -> None:
+        self._scheduler.remove(request)
+
+    def step(self) -> list[Request]:
+        """Make one pass. Return the requests that gained tokens by it, or have ended."""
+        ended = self._scheduler.end_closed() + self._scheduler.start_waiting()
+        if (batch := self._scheduler.next_batch()) is None:
+            return ended
+        started, depths = time.perf_counter(), self._max_depths(batch)
+        chunks = self._scheduler.chunks(batch.target, bool(depths))
+        budget = self._statistics.budget(batch.target, self._is_cpu, max(len(depths), 1))
+        try:
+            trees = self._draft(batch, depths, budget, sum(chunks.values()))
+            drafted = time.perf_counter()
+            served = self._verify(batch, trees, chunks)
+            verified = time.perf_counter()
+            for request in served:
+                self._accept(request)
+            tokens = self._commit(batch)
+        except Exception as error:
+            return ended + self._scheduler.fail(batch, error)
+
+        for request, rows in batch.requests.items():
+            is_decoding = not trees.keys().isdisjoint(rows)
+            request.stats.seconds["draft"] += (drafted - started) * is_decoding
+            request.stats.seconds["verify" if is_decoding else "prompt"] += verified - drafted
+        if not chunks:
+            drafts = [len(tree) - 1 for tree in trees.values()]
+            budget.record_round(drafts, verified - drafted, time.perf_counter() - started, tokens)
+        self._scheduler.end_closed()
+        return ended + served
+
+    def _max_depths(self, batch: Batch) -> dict[int, int]:
+        """Return the rows that take part in the next pass, with how deep their trees may be."""
+        depths: dict[int, int] = {}
+        for request, rows in batch.requests.items():
+            decoding = (n for n, sequence in enumerate(request.sequences) if sequence.is_decoding)
+            limits = request.max_depths({n: batch.target.max_depth(rows[n]) for n in decoding})
+            depths |= {rows[index]: depth for index, depth in limits.items()}
+        return depths
+
+    def _draft(self, batch: Batch, depths: dict[int, int], budget: Budget, beside: int) -> Trees:
+        if not depths:
+            return {}
+        budget.start_round(len(depths), beside)
+        drafting, rows = self._drafting, {row: batch.sequences[row] for row in depths}
+        drafting = drafting if batch.target.takes_trees else drafting._replace(branches=False)
+        with drafting_mode(self._device):
+            return TreeBuilder(rows, drafting, batch.proposer, budget).build(depths)
+
+    def _verify(self, batch: Batch, trees: Trees, chunks: dict[int, int]) -> list[Request]:
+        """Give the sequences their logits, and return the requests that have any."""
+        sequences = batch.sequences
+        flat = {row: _flattened(sequences[row].tokens[-1], tree) for row, tree in trees.items()}
+        outputs = batch.target.forward(flat, chunks)
+        for row, output in outputs.items():
+            if row in trees:
+                sequences[row].take_pass(trees[row], output)
+            else:
+                sequences[row].take_prompt(output)
+        total = torch.zeros(())
+        if any(len(tree) > 1 for tree in trees.values()):
+            total = torch.cat([outputs[row].states for row in trees]).sum(dtype=torch.float32)
+            total = total.to("cpu", non_blocking=True)  # It arrives before the predictions do.
+        served = self._predict(batch)
+        if math.isfinite(total):
+            return served
+        # Attention multiplies what it hides by zero, so a draft that overflows spoils them all.
+        batch.target.commit({}, {})
+        return self._verify(batch, {row: [Node(row, (), 0.0)] for row in trees}, {})
+
+    def _predict(self, batch: Batch) -> list[Request]:
+        """Wait for the device once, for a likely token at every node. That also times the pass."""
+        served = {
+            request: indices
+            for request in batch.requests
+            if (indices := [n for n, sequence in enumerate(request.sequences) if sequence.tree])
+        }
+        if parts := [request.predict(indices) for request, indices in served.items()]:
+            tokens = iter((torch.cat(parts) if len(parts) > 1 else parts[0]).tolist())
+            for sequence in (request.sequences[n] for request in served for n in served[request]):
+                sequence.take_predictions(list(islice(tokens, len(sequence.tree))))
+        return list(served)
+
+    def _accept(self, request: Request) -> None:
+        try:
+            request.accept()
+        except Exception as error:  # A processor or a grammar may fail only its own request.
+            request.error = error
+
+    def _commit(self, batch: Batch) -> int:
+        """Keep the accepted paths in the cache, learn from them, and count their tokens."""
+        paths, stale, statistics = {}, {}, self._statistics
+        for row, sequence in batch.sequences.items():
+            path, stale[row] = sequence.close_pass()
+            paths[row], tokens = [node.index for node in path], sequence.tokens[-len(path) :]
+            for node, token in zip(path, tokens, strict=False):
+                if node.candidates:
+                    sequence.calibration.learn(node.candidates, token)
+            is_scored = path and not (sequence.guide.temperature or sequence.guide.constraint)
+            if guesses := is_scored and batch.proposer and batch.proposer.known.get((row, ())):
+                statistics.guesses += 1
+                statistics.right_guesses += guesses[0][0] == tokens[0]
+        batch.target.commit(paths, stale)
+        ended = [row for row, s in batch.sequences.items() if s.states and not s.is_decoding]
+        if ended and len(ended) < len(batch.sequences) and not batch.target.unread():
+            batch.target.retire(ended)
+        return sum(map(len, paths.values()))
 
 
-# `mtp.generate(base, None)` gives us no object of ours to keep an engine on, and the base must stay
-# as it is. An entry goes when its base does, and affects only speed.
-_ENGINES: WeakKeyDictionary[PreTrainedModel, Engine] = WeakKeyDictionary()
-
-
-def engine_for(base: PreTrainedModel) -> Engine:
-    return _ENGINES.get(base) or _ENGINES.setdefault(base, Engine())
+def _flattened(last: int, nodes: list[Node]) -> Tree:
+    tokens = [node.branch[-1] if node.branch else last for node in nodes]
+    return Tree(tokens, [-1 if node.parent is None else node.parent.index for node in nodes])

@@ -1,43 +1,83 @@
-"""What one call asks of the engine."""
+"""A request: prompts that start and end together, and how their tokens are chosen."""
 
-from dataclasses import dataclass
+from collections import abc
+from typing import Self
 
+import torch
 from torch import Tensor
 
-from mtp.draft.lookup import Lookup
-from mtp.engine.row import Row
-from mtp.engine.sequences import Sequences
-from mtp.engine.stats import Stats
-from mtp.head.module import Head
+from mtp.draft.tree import Guide
+from mtp.engine.sampler import Sampler, best_tokens
+from mtp.engine.sequence import Sequence
+from mtp.engine.stats import Stats, count_token
 from mtp.target.prompts import PromptBatch
 
 
-@dataclass(frozen=True)
-class Drafting:
-    head: Head | None
-    size: int | None = None  # drafts in a pass; None for whatever pays
-    branches: bool = True
-    lookup: bool = True
-
-
-@dataclass(frozen=True)
 class Request:
-    drafting: Drafting
-    prompt: PromptBatch
-    sequences: Sequences
-    fills_cache: bool  # whether to leave the prompt's cache as plain decoding would
-    stats: Stats
-    states: Tensor | None = None  # [batch, seq, H]: the base's, for the last cached tokens
+    """Each of its sequences has a sampler of its own. A subclass may choose in another way."""
 
-    def new_rows(self, vocabulary: int) -> list[Row]:
-        ids, width = self.sequences.ids, self.prompt.mask.shape[1]
+    fills_cache = False  # whether to leave the prompt's cache as plain decoding would
+
+    def __init__(self, prompt: PromptBatch, samplers: abc.Sequence[Sampler]) -> None:
+        self.prompt, self.samplers, self.stats = prompt, samplers, Stats()
+        self.error: Exception | None = None  # that ended it
+        self.is_finished = False  # whether the engine has let go of it
+        self.sequences: list[Sequence] = []  # from when it starts
+
+    @classmethod
+    def of_tokens(cls, prompt: list[int], samplers: abc.Sequence[Sampler]) -> Self:
+        """Ask for an answer from each sampler. The prompt is read once."""
+        if not prompt or not samplers:
+            raise ValueError("a request needs a prompt of at least one token, and a sampler")
+        return cls(PromptBatch.of_tokens([prompt], len(samplers)), samplers)
+
+    @property
+    def room(self) -> int:
+        """The most tokens that any sequence may gain."""
+        return max(sampler.room for sampler in self.samplers)
+
+    @property
+    def gained(self) -> int:
+        """The most tokens that any sequence has gained."""
+        return max(len(sampler.tokens) for sampler in self.samplers)
+
+    @property
+    def is_open(self) -> bool:
+        return self.error is None and any(s.finish_reason is None for s in self.samplers)
+
+    def start(self, vocabulary: int) -> None:
+        self._make_sequences(self.prompt.inputs, self.samplers, vocabulary)
+        for sequence, sampler in zip(self.sequences, self.samplers, strict=True):
+            sampler.start(sequence.tokens.copy())
+
+    def max_depths(self, limits: dict[int, int]) -> dict[int, int]:
+        """Take the target's limit for each decoding sequence, and leave out those that wait."""
+        samplers = self.samplers
+        return {
+            index: max(min(samplers[index].room - 1, limit), 0)
+            for index, limit in limits.items()
+            if samplers[index].finish_reason is None
+        }
+
+    def predict(self, indices: list[int]) -> Tensor:
+        """Give a likely token for each node of those sequences' trees, without waiting for it."""
+        logits = [self.sequences[index].output.logits for index in indices]
+        if logits[0].is_cpu:  # Joining them first would take as long again.
+            return torch.cat([best_tokens(rows) for rows in logits])
+        return best_tokens(torch.cat(logits))
+
+    def accept(self) -> None:
+        """Choose each sequence's tokens from the base's logits, for as long as its drafts agree."""
+        for sequence, sampler in zip(self.sequences, self.samplers, strict=True):
+            self.stats.passes += sequence.node is not None
+            while sequence.node is not None and sampler.finish_reason is None:
+                token = sampler.sample(sequence.logits, sequence.predicted)
+                count_token(self.stats, sequence.node, token)
+                sequence.append(token)
+            sequence.is_decoding &= sampler.finish_reason is None
+
+    def _make_sequences(self, ids: Tensor, guides: abc.Sequence[Guide], vocabulary: int) -> None:
         # An image's placeholder may have no embedding, so drafting must not meet it.
-        ids = ids.where((ids >= 0) & (ids < vocabulary), 0)
-        rows = [
-            Row(tokens[padding - width :], Lookup() if self.drafting.lookup else None)
-            for tokens, padding in zip(ids.tolist(), self.prompt.padding, strict=True)
-        ]
-        if self.states is not None:
-            for row, states in zip(rows, self.states, strict=True):
-                row.states = list(states.unbind())
-        return rows
+        texts, width = ids.where((ids >= 0) & (ids < vocabulary), 0), self.prompt.mask.shape[1]
+        rows = zip(texts.tolist(), self.prompt.padding, guides, strict=True)
+        self.sequences = [Sequence(text[padding - width :], guide) for text, padding, guide in rows]

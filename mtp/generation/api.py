@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
-from mtp.engine.engine import Engine
-from mtp.engine.request import Drafting
+from mtp.draft.tree import Drafting
+from mtp.engine.prefix_cache import PrefixCache
+from mtp.engine.runtime import Runtime
 from mtp.engine.stats import Stats, timing
 from mtp.generation.call import Call, ending_on_failure, settings
 from mtp.generation.inputs import cache_in
@@ -55,13 +56,15 @@ def generate(
 
 
 def generate_on(
-    engine: Engine | None,
+    runtime: Runtime | None,
     base: PreTrainedModel,
     drafting: Drafting,
     input_ids: Tensor | None,
+    prefix_cache: PrefixCache | None = None,
+    /,
     **generate_kwargs: Any,
 ) -> Output:
-    """Do the work of `generate`, on the base's own engine or on the one given."""
+    """Do the work of `generate`, on the base's own runtime or on the one given."""
     _check_input(input_ids, generate_kwargs)
     config = settings(base, generate_kwargs)
     if (config.num_beams or 1) > 1:
@@ -70,7 +73,9 @@ def generate_on(
             "num_beams=1, or call base.generate"
         )
     given = generate_kwargs | ({} if input_ids is None else {"input_ids": input_ids})
-    call = Call(drafting, given | {"stop_strings": config.stop_strings}, True, engine)
+    call = Call(
+        drafting, given | {"stop_strings": config.stop_strings}, True, runtime, prefix_cache
+    )
     generative: Any = base
     result = call.run(generative.generate, config, **given)
     if torch.is_tensor(result):
@@ -118,7 +123,13 @@ def decoder(
     return Decoder(checked_drafting(head, num_draft_tokens, lookup, tree_size))
 
 
-def checked_drafting(head: Head | None, chain: Count, lookup: bool, tree: Count) -> Drafting:
+def checked_drafting(
+    head: Head | None,
+    num_draft_tokens: Count = "auto",
+    lookup: bool = True,
+    tree_size: Count = "auto",
+) -> Drafting:
+    chain, tree = num_draft_tokens, tree_size
     counts = ("num_draft_tokens", chain, MAX_DRAFT_TOKENS), ("tree_size", tree, MAX_TREE_SIZE)
     for name, count, most in counts:
         if not (count == "auto" or (type(count) is int and 0 <= count <= most)):

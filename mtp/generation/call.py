@@ -12,13 +12,16 @@ from torch import Tensor
 from transformers import PreTrainedModel, StoppingCriteriaList, StopStringCriteria
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-from mtp.engine.engine import Engine, engine_for
-from mtp.engine.request import Drafting, Request
-from mtp.engine.sequences import Sequences
+from mtp.draft.tree import Drafting
+from mtp.engine.engine import Engine
+from mtp.engine.prefix_cache import PrefixCache
+from mtp.engine.runtime import Runtime
 from mtp.engine.stats import Stats, timing
 from mtp.generation.inputs import Inputs, cache_in
+from mtp.generation.lockstep import LockStep
 from mtp.generation.obstacles import obstacle, obstacle_before_loop, steady_rope
 from mtp.generation.stock import count_plainly, run_stock_loop
+from mtp.generation.texts import Texts
 from mtp.head.module import Head
 from mtp.target.interface import UndraftableError
 
@@ -33,7 +36,8 @@ class Call:
     drafting: Drafting
     arguments: Mapping[str, Any]  # the caller's: `LOOP_ARGUMENTS` and `stop_strings`
     streams_passes: bool = False  # for one row, in place of single tokens
-    engine: Engine | None = None  # by default, the base's own
+    runtime: Runtime | None = None  # by default, the base's own
+    prefix_cache: PrefixCache | None = None
     stats: Stats = field(default_factory=Stats)
 
     def run(self, generate: Callable[..., Any], config: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -95,7 +99,7 @@ class Call:
         _check_head(base, self.drafting.head)
         config, streamer = generation_config, self.arguments.get("streamer")
         pad, returns_dict = config._pad_token_tensor, bool(config.return_dict_in_generate)
-        text = Sequences(input_ids, logits_processor, stopping_criteria, config, pad)
+        text = Texts(input_ids, logits_processor, stopping_criteria, config, pad)
         inputs = Inputs(base, config, prepared)
         is_seen = returns_dict or getattr(inputs.cache, "_is_user_defined", False)
         is_whole = self.streams_passes and len(input_ids) == 1
@@ -115,7 +119,7 @@ class Call:
         return GenerateDecoderOnlyOutput(**fields)
 
     def _passes(
-        self, base: PreTrainedModel, inputs: Inputs, text: Sequences, is_cache_seen: bool
+        self, base: PreTrainedModel, inputs: Inputs, text: Texts, is_cache_seen: bool
     ) -> Iterator[Gain]:
         states, reason = None, ""
         if further := inputs.further:
@@ -143,7 +147,7 @@ class Call:
         self,
         base: PreTrainedModel,
         inputs: Inputs,
-        text: Sequences,
+        text: Texts,
         is_cache_seen: bool,
         states: Tensor | None,
     ) -> Generator[Gain, None, str]:
@@ -154,15 +158,21 @@ class Call:
             return why
         text.pause_at = min(start + room, sys.maxsize)
         fills_cache = inputs.cache is not None and (is_cache_seen or text.may_pause)
-        request = Request(self.drafting, prompt, text, fills_cache, self.stats, states)
-        yield from (self.engine or engine_for(base)).decode(base, request)
+        request = LockStep(prompt, text, self.stats, fills_cache, states)
+        engine = Engine(base, self.drafting, self.prefix_cache, runtime=self.runtime)
+        engine.add(request)
+        while engine.has_work:
+            engine.step()
+            if request.news:
+                yield request.news
+                request.news = []
+        if request.error is not None:
+            raise request.error
         if not all(text.has_ended):
             inputs.skip(text.ids.shape[1] - start)
         return ""
 
-    def _read_plainly(
-        self, inputs: Inputs, text: Sequences
-    ) -> Generator[Gain, None, Tensor | None]:
+    def _read_plainly(self, inputs: Inputs, text: Texts) -> Generator[Gain, None, Tensor | None]:
         """Have the base read its further inputs. Return its states if it needs those no longer."""
         self.stats.target = "general"
         with timing(self.stats, "prompt"):
@@ -177,7 +187,7 @@ class Call:
         yield self._choose(text, logits)
         return torch.cat([states, state], 1) if inputs.agree(alone, logits) else None
 
-    def _choose(self, text: Sequences, logits: Tensor) -> Gain:
+    def _choose(self, text: Texts, logits: Tensor) -> Gain:
         count = text.has_ended.count(False)
         self.stats.passes += count
         self.stats.new_tokens += count

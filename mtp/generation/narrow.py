@@ -7,7 +7,7 @@ import torch
 
 from mtp.checkpoint.files import Checkpoint
 from mtp.checkpoint.schemes import head_tensors
-from mtp.engine.engine import engine_for
+from mtp.engine.runtime import runtime_for
 from mtp.errors import CheckpointError
 from mtp.model.loading import Loaded, load_model
 from mtp.model.placement import chosen_device
@@ -33,7 +33,7 @@ def load_narrow(spec: ModelSpec) -> Loaded | None:
     if dtype is None:
         return None
     base, tokenizer = load_model(replace(spec, dtype=dtype))
-    if engine_for(base).obstacle(base) is None:
+    if runtime_for(base).obstacle(base) is None:
         return base, tokenizer
     del base
     gc.collect()  # Make room for the fp32 model.

@@ -10,6 +10,7 @@ from transformers.generation.configuration_utils import GenerationMode
 from mtp.target.abilities import why_no_drafts
 from mtp.target.layers import strange_part
 from mtp.target.prompts import PromptBatch
+from mtp.target.runner import rope_switches
 
 
 def other_method(config: Any, arguments: Mapping[str, Any]) -> str | None:
@@ -72,21 +73,15 @@ def steady_rope(base: PreTrainedModel, prompt: PromptBatch) -> tuple[int, str]:
 
     Some kinds go by the longest position in a pass, so drafts would change them too early.
     """
-    config = base.config.get_text_config()
-    settings = getattr(config, "rope_parameters", None) or {}
     limits = [(sys.maxsize, "")]
-    for rope in (settings, *(value for value in settings.values() if isinstance(value, dict))):
-        if (kind := rope.get("rope_type")) in ("dynamic", "longrope"):
-            switch = config.max_position_embeddings
-            if kind == "longrope":
-                switch = rope.get("original_max_position_embeddings", switch)
-                if _starts_past(prompt, switch):
-                    continue
-            length = prompt.mask.shape[1]
-            if prompt.positions is not None:
-                length = max(length, int(prompt.positions.max()) + 1)
-            why = f"{kind} RoPE changes its frequencies past {switch} tokens"
-            limits.append((max(switch - length + 1, 0), why))
+    for kind, switch in rope_switches(base).items():
+        if kind == "longrope" and _starts_past(prompt, switch):
+            continue
+        length = prompt.mask.shape[1]
+        if prompt.positions is not None:
+            length = max(length, int(prompt.positions.max()) + 1)
+        why = f"{kind} RoPE changes its frequencies past {switch} tokens"
+        limits.append((max(switch - length + 1, 0), why))
     return min(limits)
 
 

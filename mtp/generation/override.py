@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from dataclasses import replace
 from typing import Any, Literal
 
 from torch._dynamo import OptimizedModule
@@ -10,7 +9,8 @@ from transformers import PreTrainedModel
 
 from mtp.checkpoint.layout import NoHeadError
 from mtp.checkpoint.loading import load_head
-from mtp.engine.request import Drafting
+from mtp.draft.tree import Drafting
+from mtp.engine.prefix_cache import DEFAULT_BYTES, PrefixCache
 from mtp.engine.stats import Stats
 from mtp.errors import CheckpointError
 from mtp.generation.api import Count, checked_drafting
@@ -28,9 +28,12 @@ _POSITIONAL = (
 class Handle:
     """Is the base's `generate` until it is disabled."""
 
-    def __init__(self, base: Any, drafting: Drafting, source: str | None) -> None:
+    def __init__(
+        self, base: Any, drafting: Drafting, source: str | None, prefix_cache: PrefixCache | None
+    ) -> None:
         """`source` is where the head came from, if it was we who loaded it."""
         self._base, self._drafting, self._source = base, drafting, source
+        self._prefix_cache = prefix_cache
         self._layout, self._is_enabled = _layout(base), True
         self._earlier = vars(base).get("generate")  # the instance's own, if it had one
         self.stats: Stats | None = None  # of the call that ended last, unless that passed through
@@ -54,7 +57,8 @@ class Handle:
                 self.stats = None
                 return generate(*args, **kwargs)
             self._follow_base()
-            call = Call(self._drafting, named | {"stop_strings": config.stop_strings})
+            arguments = named | {"stop_strings": config.stop_strings}
+            call = Call(self._drafting, arguments, prefix_cache=self._prefix_cache)
             result = call.run(generate, config, *args, **kwargs)
         self.stats = call.stats
         return result
@@ -76,11 +80,11 @@ class Handle:
                 stacklevel=3,
             )
             head = None
-        self._drafting, self._layout = replace(self._drafting, head=head), layout
+        self._drafting, self._layout = self._drafting._replace(head=head), layout
 
     def disable(self) -> None:
         """Give the base its earlier `generate` back. Inside another wrapper, only pass calls on."""
-        self._is_enabled = False
+        self._is_enabled, self._prefix_cache = False, None
         if vars(self._base).get("generate") is self:
             del self._base.generate
             if self._earlier is not None:
@@ -94,10 +98,13 @@ def enable(
     num_draft_tokens: Count = "auto",
     lookup: bool = True,
     tree_size: Count = "auto",
+    prefix_cache: bool | int = False,
 ) -> Handle:
     """Make `base.generate` draft. Other models, of its class too, stay as they are.
 
     `head` may be what `load_head` takes as its source; "auto" is the base's own, if it has one.
+    With `prefix_cache`, a prompt that starts like an earlier text is read only from where it
+    differs. A number is that cache's limit in bytes, in place of 2 GiB.
     The other arguments are those of `mtp.generate`. Enabling a base again replaces its settings.
     """
     model: Any = base._orig_mod if isinstance(base, OptimizedModule) else base
@@ -106,6 +113,11 @@ def enable(
             f"mtp.enable takes a transformers model with `generate`, got {type(base).__name__}; "
             "for a pipeline, pass its `model`"
         )
+    if not isinstance(prefix_cache, int) or prefix_cache < 0:
+        raise ValueError(
+            f"prefix_cache must be True, False or a number of bytes, got {prefix_cache!r}"
+        )
+    limit = DEFAULT_BYTES if prefix_cache is True else prefix_cache
     source = None
     if isinstance(head, str | os.PathLike):
         source = os.fspath(head)
@@ -115,7 +127,8 @@ def enable(
         earlier.disable()
     elif is_bundle_hook(earlier):  # It would enable the model again after `disable`.
         del model.generate
-    return Handle(model, drafting, None if head is None else source)
+    source = None if head is None else source
+    return Handle(model, drafting, source, PrefixCache(limit) if limit else None)
 
 
 def is_bundle_hook(generate: object) -> bool:

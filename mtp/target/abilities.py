@@ -1,6 +1,5 @@
 """What a base's own `forward` can verify without changing the text."""
 
-import inspect
 from collections.abc import Hashable
 from dataclasses import replace
 
@@ -16,9 +15,10 @@ from mtp.target.general import Abilities, GeneralTarget
 from mtp.target.interface import UndraftableError
 from mtp.target.layers import strange_part
 from mtp.target.prompts import Compilation, PromptBatch
-from mtp.target.runner import attention_windows
+from mtp.target.runner import attention_windows, input_device, takes_positions
 from mtp.target.stock import LIBRARIES, foreign_hooks, home_of
 from mtp.target.view import eager_view
+from mtp_kernels.compact import stored
 
 # Their layers treat all rows alike, unless a hook says otherwise.
 _ROW_BLIND = (*LIBRARIES, "accelerate.", "bitsandbytes.", "peft.")
@@ -89,6 +89,20 @@ class Verdicts:
         return verdict
 
 
+def fingerprint(base: PreTrainedModel) -> Hashable | None:
+    """Describe what the base computes, as far as that shows. With a foreign hook, nothing does."""
+    wrapping, is_row_blind = _wrapping(base)
+    weights = [stored(parameter) for parameter in base.parameters()]
+    versions = tuple((w.data_ptr(), w.is_inference() or w._version) for w in weights)
+    adapters = tuple(
+        repr((own["_active_adapter"], own.get("_disable_adapters"), own.get("scaling")))
+        for own in map(vars, base.modules())
+        if "_active_adapter" in own
+    )
+    autocast = torch.is_autocast_enabled(input_device(base).type)
+    return (wrapping, versions, adapters, autocast) if is_row_blind else None
+
+
 def _try(
     base: PreTrainedModel, batch: int, best: Abilities, planes: torch.Tensor | None
 ) -> Abilities | str:
@@ -123,7 +137,7 @@ def _may_take_masks(base: PreTrainedModel) -> bool:
     return (
         getattr(base, "_supports_attention_backend", False)
         and base.config.get_text_config()._attn_implementation in ("sdpa", "eager")
-        and "position_ids" in inspect.signature(type(base).forward).parameters
+        and takes_positions(base)
         and not any(isinstance(layer, LinearAttentionLayer) for layer in layers)
     )
 

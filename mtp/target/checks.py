@@ -3,7 +3,6 @@
 This is what protects users of a card, a model or a transformers release that we never ran on.
 """
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,9 +14,9 @@ from transformers import DynamicCache, PreTrainedModel
 
 from mtp.errors import first_line
 from mtp.model.linear import is_quantized
-from mtp.target.interface import Target, Tree, UndraftableError
+from mtp.target.interface import Target, Tree, UndraftableError, prefill
 from mtp.target.prompts import PromptBatch
-from mtp.target.runner import cache_name, input_device
+from mtp.target.runner import cache_name, input_device, takes_positions
 from mtp.target.view import eager_view
 
 # On a GPU, a prompt of over 32 tokens takes other fused kernels than a pass does.
@@ -77,7 +76,7 @@ class Trial:
         length, name = _SHORT_PROMPT, cache_name(base)
         model: Any = eager_view(base)
         ids, mask, positions = _texts(base, batch, length)
-        takes_positions = "position_ids" in inspect.signature(type(base).forward).parameters
+        is_placed = takes_positions(base)
         planes = None if planes is None else planes.new_zeros(len(planes), batch, 1)
         given = positions if planes is None else positions + planes.to(ids.device)
         cache = DynamicCache(config=base.config)
@@ -85,11 +84,11 @@ class Trial:
         with _reference():
             for end in range(length, length + _STEPS + 1):
                 inputs: dict[str, Any] = {"attention_mask": mask[:, :end].long(), name: cache}
-                inputs |= {"position_ids": given[..., :end]} if takes_positions else {}
+                inputs |= {"position_ids": given[..., :end]} if is_placed else {}
                 inputs |= {"next_sequence_length": 1} if steps else {"is_first_iteration": True}
                 inputs = model.prepare_inputs_for_generation(ids[:, :end], use_cache=True, **inputs)
                 steps.append(model(**inputs, return_dict=True).logits[:, -1])
-        first = positions[:, :length] if takes_positions else None
+        first = positions[:, :length] if is_placed else None
         prompt = PromptBatch(ids[:, :length], first, mask[:, :length].cpu(), planes=planes)
         expected = _finite(torch.stack(steps, 1))
         # The same kernels run on both sides, so less is explained than for the fused target.
@@ -113,8 +112,9 @@ class Trial:
 
     def _decode(self, target: Target, trees: bool) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield the target's logits with the base's. Rows accept unlike numbers of drafts."""
-        for reading, expected in zip(target.read_prompt(), self.expected, strict=True):
-            yield reading.logits.clone(), expected[:1]
+        target.add(self.prompt, self.LONGEST)
+        for output, expected in zip(prefill(target), self.expected, strict=True):
+            yield output.logits.clone(), expected[:1]
         done = [0] * len(self.following)
         for turn in range(self.passes):
             # The text goes on past a wrong sibling, or a wrong draft follows it.
@@ -127,10 +127,10 @@ class Trial:
                 drafts.append(
                     Tree([nodes.get(n, tokens[-1]) for n in range(len(parents))], parents)
                 )
-            for row, reading in enumerate(target.verify(drafts)):
-                yield reading.logits[right], self.expected[row, done[row] + 1 :][: len(right)]
+            for row, output in target.forward(dict(enumerate(drafts)), {}).items():
+                yield output.logits[right], self.expected[row, done[row] + 1 :][: len(right)]
             paths = [right[: len(right) - (row + turn) % 2] for row in range(len(done))]
-            target.keep(paths, [0] * len(done))
+            target.commit(dict(enumerate(paths)), {})
             done = [count + len(path) for count, path in zip(done, paths, strict=True)]
 
 

@@ -1,20 +1,22 @@
 """The fused target: the base's own weights on our block."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers import Cache
 
-from mtp.block.cache import KeyValueCache
+from mtp.block.cache import KeyValueCache, bucket
 from mtp.block.forward import CacheAttention, decoder_block
-from mtp.block.graphs import Graphs, Tensors, bucket
-from mtp.block.runner import runner_for
-from mtp.target.interface import Reading, Tree
+from mtp.block.graphs import Graphs, Tensors
+from mtp.block.runner import ProgramRunner, runner_for
+from mtp.block.saved import CacheEntries, SavedCache
+from mtp.target.interface import ModelOutput, Tree
 from mtp.target.prompts import PromptBatch
 from mtp.target.weights import BaseWeights
 from mtp_kernels.addresses import Addresses
@@ -23,19 +25,39 @@ from mtp_kernels.ops import Ops
 from mtp_kernels.settings import Placement
 from mtp_kernels.torch_norm import rms_norm
 
-# Of a prompt at a time. On a CPU, few enough for the activations to stay in its caches.
-_CPU_PROMPT_TOKENS, _GPU_PROMPT_TOKENS = 384, 4096
 _RESERVED_NEW_TOKENS = 384
 _MAX_GRAPHED_WIDTH = 64
-_COLUMNS = 5  # A pass's input is one table, with these for each token and then its mask.
+# A pass's input is one table. For each token it has the id, the slot, the position, the index in
+# the text and the row's verified slots, and then the mask of a tree.
+_COLUMNS = 5
+_Table = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
 class Workspace:
-    """What a later call can use again."""
+    """What a later call can use again, if it has the same key."""
 
+    key: Hashable
     cache: KeyValueCache
     graphs: Graphs | None
+
+
+@dataclass
+class _Row:
+    length: int  # in slots, with all of its prompt
+    shift: int  # from an index to a position
+    prefix: SavedCache | None
+
+
+@dataclass
+class _Prompt:
+    """What a row has yet to read, and its results so far."""
+
+    table: _Table
+    embeds: Tensor | None
+    chunk: int
+    copies: Sequence[int]  # the rows that have this prompt, its own first
+    states: list[Tensor] = field(default_factory=list)
 
 
 class FusedTarget:
@@ -44,175 +66,254 @@ class FusedTarget:
     name: Literal["fused"] = "fused"
     takes_trees, sizes = True, None
 
-    @torch.inference_mode()
-    def __init__(
-        self,
-        weights: BaseWeights,
-        path: Path,
-        workspace: Workspace,
-        prompt: PromptBatch,
-        room: int,
-        is_continued: bool = False,
-    ) -> None:
-        """If it `is_continued`, the prompt's cache was filled from this workspace."""
-        self._is_continued = is_continued
-        assert prompt.positions is not None
-        self._weights, self._prompt = weights, prompt
+    def __init__(self, weights: BaseWeights, path: Path, workspace: Workspace) -> None:
+        self.weights, self.workspace, self._path = weights, workspace, path
         self._cache, self._graphs = workspace.cache, workspace.graphs
-        runner = partial(runner_for, path, weights.embeddings.dtype, self._cache)
-        self._runner = runner(weights.tensors())
-        # Apart, since a runner looks at all its tensors' addresses before each run.
-        self._output_runner = runner([weights.final_norm.gain, *weights.output[:3]])
-        self._graphed = Addresses(weights.tensors() if self._graphs else ())
         self.skips_padding = path == "cpu" and self._graphs is None
-        self._device = self._cache.entries.device
-        self._positions = prompt.positions.cpu().long()
-        self._lengths: list[int] = prompt.mask.sum(1).tolist()
-        ends = zip(self._positions[:, -1].tolist(), self._lengths, strict=True)
-        self._shifts = [last + 1 - length for last, length in ends]  # from an index to a position
-        self._reserve(min(room, _RESERVED_NEW_TOKENS), int(self._positions.max()) + 1)
+        shared = path, weights.embeddings.dtype, self._cache
+        self._runner = (
+            ProgramRunner(self._cache, weights.tensors(), pads=False)
+            if self.skips_padding
+            else runner_for(*shared, weights.tensors())
+        )
+        # Apart, since a runner looks at all its tensors' addresses before each run.
+        self._output_runner = runner_for(*shared, [weights.final_norm.gain, *weights.output[:3]])
+        self._graphed = Addresses(weights.tensors() if self._graphs else ())
+        self._device, self._window = self._cache.entries.device, weights.window
+        self._rows: dict[int, _Row] = {}
+        self._prompts: dict[int, _Prompt] = {}
 
-    def max_depths(self) -> list[int]:
+    @torch.inference_mode()
+    def add(self, prompt: PromptBatch, room: int) -> list[int]:
+        assert prompt.positions is not None
+        mask, cached, positions = prompt.mask.numpy(), prompt.cached, prompt.positions.cpu().numpy()
+        are_ids = prompt.inputs.ndim == 2
+        ids = prompt.inputs.cpu().numpy() if are_ids else np.zeros_like(positions)
+        self._check_ids(ids)
+        free = (row for row in range(len(self._rows) + len(mask)) if row not in self._rows)
+        prefixes = dict(zip(free, prompt.prefixes or [None] * len(mask), strict=False))
+        rows, lengths = list(prefixes), mask.sum(1).tolist()
+        added = {
+            row: _Row(length, int(last) + 1 - length, prefixes[row])
+            for row, length, last in zip(rows, lengths, positions[:, -1], strict=True)
+        }
+        self._reserve(added, min(room, _RESERVED_NEW_TOKENS), int(positions.max()) + 1)
+        self._rows |= added
+        self._last_added = prompt
+        for n, padding in enumerate(prompt.padding):
+            if n % prompt.copies:
+                continue
+            if prefix := prefixes[rows[n]]:
+                prefix.copy_to(self._entries(rows[n]))
+            first = max(padding - cached, 0) + (prefix.length if prefix and not cached else 0)
+            indices = mask[n].cumsum()[cached:] - 1
+            slots, everything = np.where(mask[n, cached:], indices, -1), indices * 0 + lengths[n]
+            table = np.stack([ids[n], slots, positions[n], indices, everything], 1)[first:]
+            embeds = None if are_ids else prompt.inputs[n, first:]
+            copies = rows[n : n + prompt.copies]
+            self._prompts[rows[n]] = _Prompt(table, embeds, prompt.chunk or len(table), copies)
+        self._take_cached(prompt)
+        return rows
+
+    def free(self, rows: Sequence[int]) -> None:
+        for row in rows:
+            del self._rows[row]
+            self._prompts.pop(row, None)
+
+    def unread(self) -> dict[int, int]:
+        return {row: len(prompt.table) for row, prompt in self._prompts.items()}
+
+    def max_depth(self, row: int) -> int:
         # Within the shortest window a draft sees all its ancestors, so one mask serves all layers.
-        window, context = self._weights.window, self._weights.context
-        ends = zip(self._lengths, self._shifts, strict=True)
-        return [max(min(window, context - length - shift), 0) - 1 for length, shift in ends]
+        own = self._rows[row]
+        return max(min(self._window, self.weights.context - own.length - own.shift), 0) - 1
 
     @torch.inference_mode()
-    def read_prompt(self) -> list[Reading]:
-        copies, weights = self._prompt.copies, self._weights
-        self._take_cached()
-        texts = self._read_distinct_prompts()
-        _, logits = self._project(torch.stack([x[-1:] for x in texts]))
-        states = (rms_norm(x, *weights.final_norm) for x in texts)
-        readings, entries = list(map(Reading, logits.clone(), states)), self._cache.entries
-        for row, length in enumerate(self._lengths):
-            if copy := row % copies:
-                entries[:, :, row, :, :length] = entries[:, :, row - copy, :, :length]
-        return [readings[row // copies] for row in range(len(self._lengths))]
-
-    @torch.inference_mode()
-    def verify(self, trees: Sequence[Tree]) -> list[Reading]:
-        counts = [len(tree.tokens) for tree in trees]
+    def forward(
+        self, trees: Mapping[int, Tree], chunks: Mapping[int, int]
+    ) -> dict[int, ModelOutput]:
+        are_ids = all(self._prompts[row].embeds is None for row in chunks)
+        if trees and chunks and not (self.skips_padding and are_ids):
+            # Every tree would be padded to a chunk's length.
+            return self.forward({}, chunks) | self.forward(trees, {})
         if self._graphed.have_moved():
             self._graphs = None
-        graphs = self._graphs if max(counts) <= _MAX_GRAPHED_WIDTH else None
-        width = max(counts) if graphs is None else bucket(max(counts))
-        self._reserve(width)
-        table = torch.tensor([self._describe(row, tree, width) for row, tree in enumerate(trees)])
-        if graphs is not None:
-            states, logits = graphs.run(self._graphed_pass, (table,))
-            return [Reading(logits[row, :n], states[row, :n]) for row, n in enumerate(counts)]
-        x = self._layers(table.to(self._device, non_blocking=True))
-        if min(counts) == width:
-            return list(map(Reading, *self._project(x)[::-1]))
-        x = torch.cat([x[row : row + 1, :n] for row, n in enumerate(counts)], 1)
-        parts = (rows[0].split_with_sizes(counts) for rows in self._project(x)[::-1])
-        return list(map(Reading, *parts))
+        width = max((len(tree.tokens) for tree in trees.values()), default=0)
+        graphs = self._graphs if 0 < width <= _MAX_GRAPHED_WIDTH else None
+        width = bucket(width) if graphs else width
+        self._reserve({}, width)
+        parts = {row: self._describe(row, tree, width) for row, tree in trees.items()}
+        for row, count in chunks.items():
+            parts[row] = self._prompts[row].table[: min(count, self._prompts[row].chunk)]
+        if graphs is None:
+            return self._eager_pass(dict(sorted(parts.items())), width, are_ids)
+        rows = range(min(bucket(max(self._rows) + 1), self._cache.rows))
+        states, logits = graphs.run(self._graphed_pass, (self._table(parts, rows, width, width),))
+        return {
+            row: ModelOutput(logits[row, : len(part)], states[row, : len(part)])
+            for row, part in parts.items()
+        }
 
     @torch.inference_mode()
-    def keep(self, paths: Sequence[Sequence[int]], stale: Sequence[int]) -> None:
+    def commit(self, paths: Mapping[int, Sequence[int]], stale: Mapping[int, int]) -> None:
         moves = []
-        for row, path in enumerate(paths):
-            length = self._lengths[row]
+        for row, path in paths.items():
+            length = self._rows[row].length
             moves += [(row, length + node, length + i) for i, node in enumerate(path) if node != i]
-            self._lengths[row] += len(path) - stale[row]
+            self._rows[row].length += len(path)
+        for row, count in stale.items():
+            self._rows[row].length -= count
         self._cache.move(moves)
 
     def retire(self, rows: Sequence[int]) -> None:
         """A row without tokens is padding, which costs next to nothing."""
 
+    @torch.inference_mode()
+    def save(self, row: int) -> SavedCache:
+        return SavedCache.of(self._entries(row), self._rows[row].length, self._rows[row].prefix)
+
     def append_to(self, cache: Cache, count: int) -> None:
-        mask = F.pad(self._prompt.mask, (0, count - self._prompt.inputs.shape[1]), value=True)
+        prompt = self._last_added  # One that has a cache is alone in its target.
+        mask = F.pad(prompt.mask, (0, count - prompt.inputs.shape[1]), value=True)
         slots = (mask.cumsum(1) - 1).clamp_min(0)[:, -count:].to(self._device)
         rows = torch.arange(len(slots), device=self._device)[:, None]
-        dtype = self._weights.embeddings.dtype
+        dtype = self.weights.embeddings.dtype
         for index, layer in enumerate(self._cache.layers):
             keys, values = (entries[rows, :, slots].transpose(1, 2).to(dtype) for entries in layer)
             cache.update(keys, values, index)
 
-    def _reserve(self, more: int, positions: int = 0) -> None:
-        last = max(map(sum, zip(self._lengths, self._shifts, strict=True)))
-        self._cache.reserve(max(self._lengths) + more, max(last + more, positions))
+    def _entries(self, row: int) -> CacheEntries:
+        return {"all": self._cache.entries[:, :, row]}
 
-    def _take_cached(self) -> None:
+    def _reserve(self, added: dict[int, _Row], more: int, positions: int = 0) -> None:
+        rows, used = self._rows | added, self._rows
+        last = max(row.length + row.shift for row in rows.values())
+        self._cache.reserve(
+            max(row.length for row in rows.values()) + more,
+            max(last + more, positions),
+            [used[row].length if row in used else 0 for row in range(max(rows) + 1)],
+        )
+
+    def _check_ids(self, ids: _Table) -> None:
+        """As torch's own lookup would."""
+        if not 0 <= ids.min() <= ids.max() < len(self.weights.embeddings):
+            raise IndexError(f"token ids must be from 0 to {len(self.weights.embeddings) - 1}")
+
+    def _take_cached(self, prompt: PromptBatch) -> None:
         """Even a cache that we filled is read again, as an edit to it may leave no other trace."""
-        visible, every = self._prompt.mask[:, : self._prompt.cached], slice(None)
-        slots: tuple[Tensor | slice, ...] = every, every, slice(self._prompt.cached)
+        visible, every = prompt.mask[:, : prompt.cached], slice(None)
+        slots: tuple[Tensor | slice, ...] = slice(len(visible)), every, slice(prompt.cached)
         columns = slots
         if not visible.all():
             rows, places = (index.to(self._device) for index in visible.nonzero(as_tuple=True))
             slots = rows, every, (visible.cumsum(1) - 1).to(self._device)[rows, places]
             columns = rows, every, places
-        for index, *given in self._prompt.cached_entries():
+        is_continued = bool(prompt.prefixes) and all(prompt.prefixes)
+        for index, *given in prompt.cached_entries():
             for ours, whole in zip(self._cache.layers[index], given, strict=True):
                 theirs = whole.to(self._device)[columns]
-                if self._is_continued and theirs.dtype != ours.dtype:
+                if is_continued and theirs.dtype != ours.dtype:
                     exact = ours[slots]  # Keep the digits that their dtype has rounded off.
                     theirs = exact.where(exact.to(theirs.dtype) == theirs, theirs)
                 ours[slots] = theirs.to(ours.dtype)
+        for row in self._rows.values() if prompt.cached else ():
+            row.prefix = None  # Its segments may no longer be this row's.
 
-    def _read_distinct_prompts(self) -> list[Tensor]:
-        """Return the last block's results [seq, H] for the first of each row's copies."""
-        prompt, (batch, width) = self._prompt, self._prompt.inputs.shape[:2]
-        skipped = [max(padding - prompt.cached, 0) for padding in prompt.padding]
-        # Rows are moved to the left, so that the padding comes last.
-        columns = torch.tensor(skipped)[:, None] + torch.arange(width - min(skipped))
-        is_live = (columns < width) & (torch.arange(batch) % prompt.copies == 0)[:, None]
-        columns = columns.clamp_max(width - 1)
-        indices = (prompt.mask.cumsum(1) - 1).gather(1, prompt.cached + columns).where(is_live, -1)
-        slots = indices.where(prompt.mask.gather(1, prompt.cached + columns), -1)
-        table = torch.stack([columns, slots, self._positions.gather(1, columns), indices])
-
-        tokens = _CPU_PROMPT_TOKENS if self._device.type == "cpu" else _GPU_PROMPT_TOKENS
-        computed = batch // prompt.copies if self.skips_padding else batch
-        step = min(max(tokens // computed, 16), prompt.chunk or tokens)
-        inputs, pieces = prompt.inputs.to(self._device), []
-        inputs = inputs.to(self._runner.dtype) if inputs.ndim == 3 else inputs
-        rows = torch.arange(batch, device=self._device)[:, None]
-        for piece in table.to(self._device).chunk(-(-table.shape[2] // step), dim=2):
-            x = self._forward(inputs[rows, piece[0]], Placement(*piece[1:]))
-            pieces.append(x[:: prompt.copies].clone())
-        pairs = zip(torch.cat(pieces, 1), skipped[:: prompt.copies], strict=True)
-        return [x[: width - count] for x, count in pairs]
-
-    def _describe(self, row: int, tree: Tree, width: int) -> list[list[int]]:
-        length, shift = self._lengths[row], self._shifts[row]
+    def _describe(self, row: int, tree: Tree, width: int) -> _Table:
+        length, shift = self._rows[row].length, self._rows[row].shift
         nodes = enumerate(zip(tree.tokens, *tree.ancestry(width), strict=True))
-        table = [
-            [token, length + node, length + depth + shift, length + depth, length, *ancestors]
-            for node, (token, depth, ancestors) in nodes
-        ]
-        return table + [[0, -1, 0, -1, length, *[0] * width]] * (width - len(table))
-
-    def _layers(self, table: Tensor) -> Tensor:
-        tokens, slots, positions, indices, verified = table[..., :_COLUMNS].unbind(2)
-        placement = Placement(
-            slots, positions, indices, verified[:, 0], table[..., _COLUMNS:].bool()
+        return np.array(
+            [
+                [token, length + node, length + depth + shift, length + depth, length, *ancestors]
+                for node, (token, depth, ancestors) in nodes
+            ]
         )
-        return self._forward(tokens, placement)
 
-    def _forward(self, inputs: Tensor, placement: Placement) -> Tensor:
-        """Run token ids or embeddings through every block."""
-        weights, are_ids = self._weights, inputs.ndim == 2
-        if are_ids and inputs.is_cpu:  # As torch's own lookup would.
-            ids = inputs.numpy()
-            if not 0 <= ids.min() <= ids.max() < len(weights.embeddings):
-                raise IndexError(f"token ids must be from 0 to {len(weights.embeddings) - 1}")
+    def _table(self, parts: Mapping[int, _Table], rows: range, count: int, width: int) -> Tensor:
+        """Pad the parts to [rows, count, columns]."""
+        table = np.zeros((len(rows), count, _COLUMNS + width), np.int64)
+        table[..., 1:4:2] = -1
+        for row, part in parts.items():
+            table[row - rows.start, : len(part), : part.shape[1]] = part
+        if self._device.type == "cpu":
+            self._check_ids(table[..., 0])
+        return torch.from_numpy(table)
+
+    def _eager_pass(
+        self, parts: Mapping[int, _Table], width: int, are_ids: bool
+    ) -> dict[int, ModelOutput]:
+        counts = {row: len(part) for row, part in parts.items()}
+        # A CPU's program is recorded for the cache from its first row on.
+        rows = range(0 if self._path == "cpu" else min(parts), max(parts) + 1)
+        table = self._table(parts, rows, max(counts.values()), width)
+        embeds = None if are_ids else self._next_embeds(counts, rows)
+        x = self._layers(table.to(self._device, non_blocking=True), rows.start, embeds)
+        if not self.skips_padding:
+            x = torch.cat([x[row - rows.start, :count] for row, count in counts.items()])[None]
+        if self._prompts.keys().isdisjoint(counts):
+            return self._outputs(x, counts)
+        wanted = {}
+        for row, own in zip(counts, x[0].split(list(counts.values())), strict=True):
+            if prompt := self._prompts.get(row):
+                prompt.states.append(rms_norm(own, *self.weights.final_norm))
+                prompt.table = prompt.table[len(own) :]
+                prompt.embeds = None if prompt.embeds is None else prompt.embeds[len(own) :]
+            if not prompt or not len(prompt.table):
+                wanted[row] = own[-1:] if prompt else own
+        if not wanted:
+            return {}
+        counts = {row: len(own) for row, own in wanted.items()}
+        outputs = self._outputs(torch.cat([*wanted.values()])[None], counts)
+        for row in wanted.keys() & self._prompts.keys():
+            outputs |= self._end_prompt(row, outputs[row].logits.clone())
+        return outputs
+
+    def _next_embeds(self, counts: Mapping[int, int], rows: range) -> Tensor:
+        shape = len(rows), max(counts.values()), self.weights.embeddings.shape[1]
+        embeds = torch.zeros(shape, dtype=self._runner.dtype, device=self._device)
+        for row, count in counts.items():
+            unread = self._prompts[row].embeds
+            assert unread is not None
+            embeds[row - rows.start, :count] = unread[:count]
+        return embeds
+
+    def _end_prompt(self, row: int, logits: Tensor) -> dict[int, ModelOutput]:
+        prompt, entries, length = (
+            self._prompts.pop(row),
+            self._cache.entries,
+            self._rows[row].length,
+        )
+        for copy in prompt.copies[1:]:
+            entries[:, :, copy, :, :length] = entries[:, :, row, :, :length]
+        return dict.fromkeys(prompt.copies, ModelOutput(logits, torch.cat(prompt.states)))
+
+    def _outputs(self, x: Tensor, counts: Mapping[int, int]) -> dict[int, ModelOutput]:
+        states, logits = (rows[0].split_with_sizes([*counts.values()]) for rows in self._project(x))
+        return dict(zip(counts, map(ModelOutput, logits, states), strict=True))
+
+    def _layers(self, table: Tensor, first_row: int = 0, embeds: Tensor | None = None) -> Tensor:
+        """Run the table's tokens, or those embeddings, through every block."""
+        ids, slots, positions, indices, verified = table[..., :_COLUMNS].unbind(2)
+        trees = (verified[:, 0], table[..., _COLUMNS:].bool()) if table.shape[2] > _COLUMNS else ()
+        rows = slice(first_row, None if self._path == "cpu" else first_row + len(table))
 
         def blocks(ops: Ops, x: Tensor) -> Tensors:
-            x = ops.embed(x, weights.embeddings) if are_ids else x
-            for layer, block in enumerate(weights.blocks):
-                x = decoder_block(ops, block, CacheAttention(self._cache, layer), x)
+            x = ops.embed(x, self.weights.embeddings) if embeds is None else x
+            for layer, block in enumerate(self.weights.blocks):
+                x = decoder_block(ops, block, CacheAttention(self._cache, layer, rows), x)
             return (x,)
 
-        return self._runner.run(blocks, are_ids, (inputs,), placement)[0]
+        placement, x = (
+            Placement(slots, positions, indices, *trees),
+            ids if embeds is None else embeds,
+        )
+        return self._runner.run(blocks, embeds is None, (x,), placement)[0]
 
     def _project(self, x: Tensor) -> Tensors:
         """Return the final states and the logits."""
 
         def project(ops: Ops, x: Tensor) -> Tensors:
-            return ops.linear(x, self._weights.final_norm, self._weights.output)
+            return ops.linear(x, self.weights.final_norm, self.weights.output)
 
         return self._output_runner.run(project, "logits", (x,))
 

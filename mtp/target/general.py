@@ -1,7 +1,9 @@
 """The general target: any base, through its own `forward`."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -10,11 +12,19 @@ from torch import Tensor
 from transformers import Cache, PreTrainedModel
 from transformers.cache_utils import LinearAttentionLayer
 
-from mtp.block.graphs import bucket
-from mtp.target.interface import Reading, Tree
+from mtp.block.cache import bucket
+from mtp.block.saved import CacheEntries, SavedCache
+from mtp.target.interface import ModelOutput, Tree
 from mtp.target.layers import UNLIMITED
 from mtp.target.prompts import PromptBatch, fit
-from mtp.target.recurrent import MAX_LEAD, RecurrentStates, copy_states, set_length
+from mtp.target.recurrent import (
+    MAX_LEAD,
+    RecurrentStates,
+    copy_states,
+    load_states,
+    save_states,
+    set_length,
+)
 from mtp.target.runner import BaseRunner, CompiledRunner, attention_windows, context_length
 from mtp.target.slots import Slots
 
@@ -23,6 +33,8 @@ _RESERVED_NEW_TOKENS = 256
 _CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 16, 512
 # Each width is a graph to compile, and each token of a recurrent pass a state to hold.
 _COMPILED_SIZES, _RECURRENT_SIZES = (0, 3, 7, 15), range(8)
+# A template's opening of an answer may be gone by the next turn, so states are saved before it.
+_CHECKPOINT_FROM_END = 16
 
 
 class Abilities(NamedTuple):
@@ -34,7 +46,10 @@ class Abilities(NamedTuple):
 
 
 class GeneralTarget:
-    """Gives the base what any model takes: a rectangle of tokens, a mask and positions."""
+    """Gives the base what any model takes: a rectangle of tokens, a mask and positions.
+
+    It serves one request, and has a prefix only if that is one row without padding.
+    """
 
     name: Literal["general"] = "general"
     skips_padding = False
@@ -68,16 +83,40 @@ class GeneralTarget:
         if prompt.positions is not None:
             self._next_positions = (prompt.positions[:, -1] + 1).tolist()
 
-    def max_depths(self) -> list[int]:
-        depths = [-1] * len(self._prompt.mask)
+    def add(self, prompt: PromptBatch, room: int) -> list[int]:
+        """Take the prompts that it was made for."""
+        self._given, self._prefix = prompt.cached, next(iter(prompt.prefixes), None)
+        prompt = replace(self._prompt, prefixes=prompt.prefixes, chunk=prompt.chunk)
+        if self._prefix:
+            new = slice(self._prefix.length, None)
+            positions = None if prompt.positions is None else prompt.positions[:, new]
+            prompt = replace(prompt, inputs=prompt.inputs[:, new], positions=positions, cache=None)
+        self._prompt, self._unread = prompt, prompt.inputs.shape[1]
+        self._prefill = self._read_prompt()
+        self._checkpoints: dict[int, CacheEntries] = {}
+        return list(self._rows)
+
+    def free(self, rows: Sequence[int]) -> None:
+        del self._prefill  # It refers back to us, and would keep the cache until a collection.
+
+    def unread(self) -> dict[int, int]:
+        return dict.fromkeys(self._rows if self._unread else (), self._unread)
+
+    def max_depth(self, row: int) -> int:
+        index = self._rows.index(row)
+        if self._recurrent is not None and self._recurrent.lead(row) > MAX_LEAD:
+            return -1
         # Within the shortest window a draft sees all its ancestors, so a tree's mask is simple.
         window = min(self._windows) if self.takes_trees else self._context
-        for row, position in zip(self._rows, self._next_positions, strict=True):
-            if self._recurrent is None or self._recurrent.lead(row) <= MAX_LEAD:
-                depths[row] = max(min(window, self._context - position), 0) - 1
-        return depths
+        return max(min(window, self._context - self._next_positions[index]), 0) - 1
 
-    def read_prompt(self) -> list[Reading]:
+    def forward(
+        self, trees: Mapping[int, Tree], chunks: Mapping[int, int]
+    ) -> dict[int, ModelOutput]:
+        """It reads the prompt's own size of chunk, so that rounding doesn't depend on company."""
+        return next(self._prefill) if chunks else self._verify(trees)
+
+    def _read_prompt(self) -> Iterator[dict[int, ModelOutput]]:
         prompt, runner, padding = self._prompt, self._runner, self._prompt.padding
         groups, length = self._prompt_groups(), prompt.mask.shape[1]
         results, caches = {}, []
@@ -85,10 +124,10 @@ class GeneralTarget:
             runner.cache = runner.new_cache(runner.capacity if len(groups) == 1 else 0)
             self._take_cached()
             skipped = padding[rows[0]] if self._regroups else 0
-            logits, states = self._read_group(rows, skipped)
+            logits, states = yield from self._read_group(rows, skipped)
             caches.append(runner.cache)
             for index, row in enumerate(rows):
-                results[row] = Reading(logits[index], states[index, padding[row] - length :])
+                results[row] = ModelOutput(logits[index], states[index, padding[row] - length :])
         copies = prompt.copies if self._regroups else 1
         sources = [row - row % copies for row in range(len(padding))]
         places = {row: place for place, row in enumerate(results)}
@@ -102,10 +141,11 @@ class GeneralTarget:
         if any(isinstance(layer, LinearAttentionLayer) for layer in runner.cache.layers):
             self._recurrent = RecurrentStates(runner.cache.layers, len(padding))
             self.sizes = _RECURRENT_SIZES
-        return [results[row] for row in sources]
+        self._unread = 0
+        yield {row: results[source] for row, source in enumerate(sources)}
 
-    def verify(self, trees: Sequence[Tree]) -> list[Reading]:
-        live = [trees[row] for row in self._rows]
+    def _verify(self, trees: Mapping[int, Tree]) -> dict[int, ModelOutput]:
+        live = [trees.get(row, Tree([], [])) for row in self._rows]
         width = max(len(tree.tokens) for tree in live)
         if self._capacity and width > 1:
             width = max(bucket(width), _COMPILED_SIZES[1] + 1)
@@ -134,18 +174,20 @@ class GeneralTarget:
         logits, states = self._forward(self._rows, ids.clone(), width, mask, positions)
         self._slots.unverified = width
         places = {row: index for index, row in enumerate(self._rows)}
-        parts = [(places.get(row, 0), slice(len(tree.tokens))) for row, tree in enumerate(trees)]
-        return [Reading(logits[part], states[part]) for part in parts]
+        parts = {row: (places[row], slice(len(tree.tokens))) for row, tree in trees.items()}
+        return {row: ModelOutput(logits[part], states[part]) for row, part in parts.items()}
 
-    def keep(self, paths: Sequence[Sequence[int]], stale: Sequence[int]) -> None:
-        live, start = [paths[row] for row in self._rows], self._slots.length
+    def commit(self, paths: Mapping[int, Sequence[int]], stale: Mapping[int, int]) -> None:
+        if not (self._slots.unverified or any(stale.values())):
+            return
+        live, start = [paths.get(row, ()) for row in self._rows], self._slots.length
         moves = [
             (index, start + node, start + depth)
             for index, path in enumerate(live)
             for depth, node in enumerate(path)
             if node != depth
         ]
-        gained, lost = [len(path) for path in live], [stale[row] for row in self._rows]
+        gained, lost = [len(path) for path in live], [stale.get(row, 0) for row in self._rows]
         with self._mode():
             if moves:
                 self._move(*torch.tensor(moves).T)
@@ -165,6 +207,19 @@ class GeneralTarget:
             self._next_positions = [self._next_positions[index] for index in kept]
             self._close_gaps(kept)
 
+    def save(self, row: int) -> SavedCache:
+        self._slots.drop_trailing_gaps()
+        length, layers = self._slots.length, self._runner.cache.layers
+        entries: CacheEntries = {
+            (layers.index(layer), name): getattr(layer, name)
+            for layer in self._runner.attention_layers
+            for name in ("keys", "values")
+        }
+        saved = SavedCache.of(entries, length, self._prefix)
+        if self._recurrent is None:
+            return saved
+        return replace(saved, checkpoints=self._checkpoints | {length: save_states(layers)})
+
     def append_to(self, cache: Cache, count: int) -> None:
         self._close_gaps(range(len(self._rows)))
         attention, length = self._runner.attention_layers, self._slots.length
@@ -174,7 +229,7 @@ class GeneralTarget:
                 cache.update(keys, values, index)
             if isinstance(layer, LinearAttentionLayer):
                 copy_states(layer, cache.layers[index])
-                set_length(cache.layers[index], self._prompt.cached + count)
+                set_length(cache.layers[index], self._given + count)
 
     @property
     def _regroups(self) -> bool:
@@ -182,6 +237,13 @@ class GeneralTarget:
 
     def _take_cached(self) -> None:
         layers = self._runner.cache.layers
+        if prefix := self._prefix:
+            entries: Any = prefix.joined()
+            for index in {index for index, _ in entries}:
+                layers[index].hold(entries[index, "keys"], entries[index, "values"])
+            if prefix.checkpoints is not None:
+                self._checkpoints[prefix.length] = prefix.checkpoints[prefix.length]
+                load_states(layers, prefix.checkpoints[prefix.length], prefix.length)
         for index, keys, values in self._prompt.cached_entries():
             layers[index].hold(keys, values)
         for theirs, ours in zip(self._prompt.cache_layers, layers, strict=False):
@@ -201,11 +263,20 @@ class GeneralTarget:
                 groups.append([row])
         return groups
 
-    def _read_group(self, rows: list[int], skipped: int) -> tuple[Tensor, Tensor]:
-        prompt, states = self._prompt, []
-        count = prompt.inputs.shape[1]
-        for start in range(skipped, count, prompt.chunk or count):
-            stop = start + (prompt.chunk or count)
+    def _read_group(
+        self, rows: list[int], skipped: int
+    ) -> Generator[dict[int, ModelOutput], None, tuple[Tensor, Tensor]]:
+        prompt, layers = self._prompt, self._runner.cache.layers
+        count, states = prompt.inputs.shape[1], list[Tensor]()
+        starts, checkpoint = {*range(skipped, count, prompt.chunk or count)}, None
+        if prompt.prefixes and any(isinstance(layer, LinearAttentionLayer) for layer in layers):
+            starts.add(checkpoint := max(count - _CHECKPOINT_FROM_END, skipped))
+        for start, stop in pairwise([*sorted(starts), count]):
+            if states:
+                if start == checkpoint:
+                    self._checkpoints[prompt.cached + start] = save_states(layers)
+                self._unread = count - start
+                yield {}
             logits, hidden = self._forward(
                 rows,
                 prompt.inputs[rows, start:stop],

@@ -1,10 +1,13 @@
 """The base model as decoding sees it. Nothing but a target touches the base's cache."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
 from transformers import Cache
+
+from mtp.block.saved import SavedCache
+from mtp.target.prompts import PromptBatch
 
 
 class UndraftableError(ValueError):
@@ -14,7 +17,7 @@ class UndraftableError(ValueError):
 class Tree(NamedTuple):
     """A row's last token, and then its drafts. A chain is a tree without branches."""
 
-    tokens: list[int]  # none if the row sits the pass out
+    tokens: list[int]
     parents: list[int]  # -1 for the first, and otherwise an earlier index
 
     @property
@@ -32,7 +35,7 @@ class Tree(NamedTuple):
         return depths, flags
 
 
-class Reading(NamedTuple):
+class ModelOutput(NamedTuple):
     """What the base made of one row's tokens."""
 
     logits: Tensor  # [tokens, vocabulary]; for a prompt, of its last token only
@@ -40,7 +43,7 @@ class Reading(NamedTuple):
 
 
 class Target(Protocol):
-    """Serves one call. Its sequences have an item for each row of the batch."""
+    """Holds sequences, each in a numbered row. A row first reads its prompt, and then trees."""
 
     @property
     def name(self) -> Literal["fused", "general"]: ...
@@ -57,19 +60,41 @@ class Target(Protocol):
     def sizes(self) -> Sequence[int] | None:
         """The only numbers of drafts that are worth choosing among, if the target has such."""
 
-    def max_depths(self) -> list[int]:
-        """Return how deep each row's tree may be. -1 means that its context is full."""
+    def add(self, prompt: PromptBatch, room: int) -> list[int]:
+        """Give the prompts the first free rows, for up to `room` new tokens, and return those."""
 
-    def read_prompt(self) -> list[Reading]: ...
+    def free(self, rows: Sequence[int]) -> None: ...
 
-    def verify(self, trees: Sequence[Tree]) -> list[Reading]:
-        """Read each tree after its row's text. The results last until the next pass."""
+    def unread(self) -> dict[int, int]:
+        """Count the tokens that are left of each prompt that is being read, oldest first."""
 
-    def keep(self, paths: Sequence[Sequence[int]], stale: Sequence[int]) -> None:
-        """Add the nodes on a path from the root to the text, or take `stale` tokens off it."""
+    def max_depth(self, row: int) -> int:
+        """Return how deep the row's tree may be. -1 means that its context is full."""
+
+    def forward(
+        self, trees: Mapping[int, Tree], chunks: Mapping[int, int]
+    ) -> dict[int, ModelOutput]:
+        """Read a tree after some rows' texts, and about that many more tokens of others' prompts.
+
+        A prompt has an output once it is read whole. A tree's lasts until the next pass.
+        """
+
+    def commit(self, paths: Mapping[int, Sequence[int]], stale: Mapping[int, int]) -> None:
+        """Add the nodes on a path from the root to a text, or take `stale` tokens off it."""
 
     def retire(self, rows: Sequence[int]) -> None:
-        """Note that these rows will only have empty trees from now on."""
+        """Note that these rows will have no more trees."""
+
+    def save(self, row: int) -> SavedCache:
+        """Copy the row's cache, apart from what it shares with the prefix that it began from."""
 
     def append_to(self, cache: Cache, count: int) -> None:
         """Give `cache` each row's last `count` positions, as plain decoding would have."""
+
+
+def prefill(target: Target, chunk: int = 384) -> list[ModelOutput]:
+    """Read the prompts of a target that has nothing else to do, in the order of its rows."""
+    outputs: dict[int, ModelOutput] = {}
+    while unread := target.unread():
+        outputs |= target.forward({}, dict.fromkeys(unread, max(chunk // len(unread), 16)))
+    return [outputs[row] for row in sorted(outputs)]

@@ -1,13 +1,16 @@
-"""The prompts of one call."""
+"""The prompts of one request."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache
 from transformers.cache_utils import CacheLayerMixin
+
+from mtp.block.saved import SavedCache
 
 
 class Compilation(NamedTuple):
@@ -28,6 +31,26 @@ class PromptBatch:
     # [planes, batch, 1]: what a multimodal base adds to `positions` for each of its own planes.
     planes: Tensor | None = None
     compilation: Compilation | None = None
+    # If the rows are to be saved: for each, what the prefix cache holds of it.
+    prefixes: Sequence[SavedCache | None] = ()
+
+    @classmethod
+    def of_tokens(cls, texts: list[list[int]], copies: int = 1) -> "PromptBatch":
+        width = max(map(len, texts))
+        ids = torch.tensor([[0] * (width - len(text)) + text for text in texts])
+        mask = torch.arange(width) >= torch.tensor([[width - len(text)] for text in texts])
+        ids, mask = (rows.repeat_interleave(copies, 0) for rows in (ids, mask))
+        return cls(ids, (mask.cumsum(1) - 1).clamp_min(0), mask, copies=copies)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each row's tokens are all that its cache depends on."""
+        mask, positions = self.mask, self.positions
+        if self.cached or self.inputs.ndim > 2 or (mask[:, :-1] & ~mask[:, 1:]).any():
+            return False
+        if self.planes is not None and self.planes.any():
+            return False
+        return positions is None or positions.cpu()[mask].equal((mask.cumsum(1) - 1)[mask])
 
     @property
     def cached(self) -> int:

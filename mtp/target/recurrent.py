@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import Cache
 from transformers.cache_utils import LinearAttentionLayer
 
+from mtp.block.saved import CacheEntries
 from mtp.target.interface import UndraftableError
 
 MAX_LEAD = 4  # A row that is further ahead of the slowest waits, as each token of that is a state.
@@ -90,11 +91,32 @@ def copy_states(source: Any, target: Any) -> None:
         return
     for name in ("conv_states", "recurrent_states"):
         for _, index in _initialised([source], name):
-            state = getattr(source, name)[index]
-            if not getattr(target, f"is_{name}_initialized")[index]:
-                target.lazy_initialization(**{name: state}, state_idx=index)
-            getattr(target, name)[index].copy_(state)
+            _set_state(target, name, index, getattr(source, name)[index])
     target.has_previous_state.update(source.has_previous_state)
+
+
+def save_states(layers: Sequence[Any]) -> CacheEntries:
+    return {
+        (number, name, index): getattr(layer, name)[index].clone()
+        for number, layer in enumerate(layers)
+        if isinstance(layer, LinearAttentionLayer)
+        for name in ("conv_states", "recurrent_states")
+        for _, index in _initialised([layer], name)
+    }
+
+
+def load_states(layers: Sequence[Any], saved: Any, length: int) -> None:
+    """Give empty layers what `save_states` returned after that many tokens."""
+    for (number, name, index), state in saved.items():
+        _set_state(layers[number], name, index, state)
+        layers[number].has_previous_state[index] = True
+        set_length(layers[number], length)
+
+
+def _set_state(layer: Any, name: str, index: int, state: Tensor) -> None:
+    if not getattr(layer, f"is_{name}_initialized")[index]:
+        layer.lazy_initialization(**{name: state}, state_idx=index)
+    getattr(layer, name)[index].copy_(state)
 
 
 def set_length(layer: Any, length: int) -> None:

@@ -38,6 +38,24 @@ def context_length(base: PreTrainedModel) -> int:
     return length if isinstance(length, int) and length > 0 else UNLIMITED
 
 
+def rope_switches(base: PreTrainedModel) -> dict[str, int]:
+    """For each kind of RoPE that goes by a pass's longest position, the length that changes it."""
+    config = base.config.get_text_config()
+    settings, switches = getattr(config, "rope_parameters", None) or {}, {}
+    for rope in (settings, *(value for value in settings.values() if isinstance(value, dict))):
+        if (kind := rope.get("rope_type")) == "dynamic":
+            switches[kind] = config.max_position_embeddings
+        elif kind == "longrope":
+            longest = config.max_position_embeddings
+            switch = rope.get("original_max_position_embeddings", longest)
+            switches[kind] = min(switch, switches.get(kind, switch))
+    return switches
+
+
+def takes_positions(base: PreTrainedModel) -> bool:
+    return "position_ids" in inspect.signature(type(base).forward).parameters
+
+
 def cache_name(base: PreTrainedModel) -> str:
     parameters = inspect.signature(type(base).forward).parameters
     return next((name for name in CACHE_NAMES if name in parameters), "past_key_values")

@@ -1,15 +1,15 @@
 """Which target applies. That is decided at every call, as people change models between calls."""
 
 import warnings
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedModel
 
 from mtp.block.cache import KeyValueCache
-from mtp.block.graphs import Capture, Graphs, capture_for
+from mtp.block.graphs import Capture, GraphPool, Graphs, capture_for
 from mtp.block.rope import Rope
 from mtp.target.abilities import Verdicts
 from mtp.target.checks import NoReferenceError, Trial
@@ -18,7 +18,7 @@ from mtp.target.general import GeneralTarget
 from mtp.target.interface import Target
 from mtp.target.layers import UNLIMITED
 from mtp.target.prompts import PromptBatch
-from mtp.target.spare import Spare, Turn
+from mtp.target.runner import takes_positions
 from mtp.target.stock import NotFusableError
 from mtp.target.weights import BaseWeights, read_weights
 from mtp_kernels.backend import Path, obstacle, triton_failure
@@ -42,7 +42,7 @@ class Targets:
         """
         self._path, self._capture, self._takes_bf16 = path, capture, takes_bf16
         self._failures: dict[Hashable, str | None] = {}
-        self._verdicts, self._spare = Verdicts(), Spare[Workspace]()
+        self._verdicts, self._graphs = Verdicts(), GraphPool[Workspace]()
 
     @property
     def has_failed(self) -> bool:
@@ -57,31 +57,35 @@ class Targets:
             return str(error)
         return None
 
-    @contextmanager
     def open(
-        self, base: PreTrainedModel, prompt: PromptBatch, room: int, turn: Turn | None = None
-    ) -> Iterator[tuple[Target, str]]:
-        """Yield a target for up to `room` new tokens, and if it is the general one, the reason.
+        self, base: PreTrainedModel, prompt: PromptBatch, room: int, shared: Target | None = None
+    ) -> tuple[Target, str]:
+        """Return a target to add the prompts to, and if it is the general one, the reason.
 
-        Raises `UndraftableError` if neither would give plain decoding's logits.
+        That is `shared` if it takes them. Raises `UndraftableError` if neither target would give
+        plain decoding's logits.
         """
-        turn = turn or Turn()
         try:
-            fusion, reason = self._fusion(base), ""
+            if isinstance(shared, FusedTarget) and not prompt.cached:
+                _check_prompt(shared.weights, prompt)
+                return shared, ""
+            fusion = self._fusion(base)
             _check_prompt(fusion.weights, prompt)
         except NotFusableError as error:
-            reason = str(error)
-        if reason:
-            self._spare.take(None, turn)
-            yield GeneralTarget(base, prompt, room, self._verdicts.abilities(base, prompt)), reason
-            return
+            self._graphs.take(None)
+            prompt = prompt if takes_positions(base) else replace(prompt, positions=None)
+            abilities = self._verdicts.abilities(base, prompt)
+            return GeneralTarget(base, prompt, room, abilities), str(error)
         assert prompt.positions is not None
         rope, batch = fusion.weights.rope(int(prompt.positions.max())), len(prompt.mask)
         key = (fusion.identity, batch, tuple(rope.frequencies.tolist()), rope.scale)
-        workspace, is_continued = self._spare.take(key, turn)
-        workspace = workspace or self._workspace(fusion, rope, batch)
-        yield FusedTarget(fusion.weights, fusion.path, workspace, prompt, room, is_continued), ""
-        self._spare.put(key, workspace, turn, workspace.graphs is not None)
+        workspace = self._graphs.take(key) or self._workspace(key, fusion, rope, batch)
+        return FusedTarget(fusion.weights, fusion.path, workspace), ""
+
+    def close(self, target: Target) -> None:
+        """Keep the graphs of a target that has ended well, for the next."""
+        if isinstance(target, FusedTarget) and target.workspace.graphs is not None:
+            self._graphs.put(target.workspace.key, target.workspace)
 
     @torch.inference_mode()
     def _fusion(self, base: PreTrainedModel) -> _Fusion:
@@ -110,9 +114,9 @@ class Targets:
         return fusion
 
     def _check(self, base: PreTrainedModel, fusion: _Fusion) -> str | None:
-        def start(prompt: PromptBatch) -> Target:
-            workspace = self._workspace(fusion, fusion.weights.rope(0), 1)
-            return FusedTarget(fusion.weights, fusion.path, workspace, prompt, 8)
+        def start(_: PromptBatch) -> Target:
+            workspace = self._workspace(None, fusion, fusion.weights.rope(0), 1)
+            return FusedTarget(fusion.weights, fusion.path, workspace)
 
         if failure := Trial.at_once(base).disagreement(start, trees=True):
             warnings.warn(
@@ -122,7 +126,7 @@ class Targets:
             )
         return failure
 
-    def _workspace(self, fusion: _Fusion, rope: Rope, batch: int) -> Workspace:
+    def _workspace(self, key: Hashable, fusion: _Fusion, rope: Rope, batch: int) -> Workspace:
         weights, like = fusion.weights, fusion.weights.embeddings.new_empty(0)
         if fusion.path == "cpu":
             from mtp_kernels.cpu_ops.processor import CONVERTS_FP16  # A GPU machine may lack Numba.
@@ -131,7 +135,7 @@ class Targets:
             like = like.half() if weights.is_quantized and CONVERTS_FP16 else like.float()
         cache = KeyValueCache(len(weights.blocks), batch, weights.kv_heads, rope, like)
         capture = self._capture or capture_for(like.device)
-        return Workspace(cache, capture and Graphs(capture, cache))
+        return Workspace(key, cache, capture and Graphs(capture, cache))
 
 
 def _check_prompt(weights: BaseWeights, prompt: PromptBatch) -> None:

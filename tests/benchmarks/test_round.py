@@ -18,7 +18,7 @@ def test_the_head_is_right_as_often_as_planted(acceptance):
     base = planted_base("tiny", LENGTH, torch.bfloat16, "cpu")
     head = planted_head(base, START, LENGTH, acceptance)
     prompt, options = torch.arange(START)[None], {"max_new_tokens": LENGTH - START}
-    out = bases.generate(bases.graphed_engine(), base, head, prompt, 3, False, False, **options)
+    out = bases.generate(bases.graphed_runtime(), base, head, prompt, 3, False, False, **options)
     assert out.sequences.tolist() == [list(range(LENGTH))]
     assert sum(out.stats.accepted) / sum(out.stats.drafted) == pytest.approx(acceptance, abs=0.06)
     assert out.stats.drafted_by_source["head"] == sum(out.stats.drafted)

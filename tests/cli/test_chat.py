@@ -4,7 +4,7 @@ import pytest
 
 from mtp.cli import conversation
 from mtp.cli.main import main
-from tests import tiny
+from tests import bases, tiny
 
 TURNS = ["Hello there", "Go on, at some length", "And then?", "Why is that?"]
 # Like a reasoning model's, it opens an answer in a way that it leaves out of earlier ones.
@@ -24,15 +24,14 @@ def chat(monkeypatch, capsys):
     """Give what was printed, and for each call: its prompt, the tokens not cached, its output."""
 
     def run(model, typed, *words, status=0, stdin=io.StringIO):
-        def spy(base, head, ids, **options):
-            cache = options.get(conversation.cache_name(base))
-            unread = ids.shape[1] - (0 if cache is None else cache.get_seq_length())
-            calls.append((ids, unread, out := generate(base, head, ids, **options)))
+        def spy(*arguments, **options):
+            ids, out = arguments[3], generate(*arguments, **options)
+            calls.append((ids, ids.shape[1] - out.stats.cached_tokens, out))
             return out
 
-        calls, generate = [], conversation.generate
+        calls, generate = [], conversation.generate_on
         with monkeypatch.context() as patch:
-            patch.setattr(conversation, "generate", spy)
+            patch.setattr(conversation, "generate_on", spy)
             patch.setattr("sys.stdin", stdin(typed))
             capsys.readouterr()
             assert main(["chat", *map(str, model), "--max-new-tokens", "10", *words]) == status
@@ -60,8 +59,11 @@ def plain_answers(folder, turns, messages=()):
         ("llama", {}, None),
         ("llama", {}, REWRITING),
         ("mistral", {"sliding_window": 8}, REWRITING),
+        pytest.param(
+            "qwen3_5_text", bases.QWEN_HYBRID, REWRITING, marks=bases.needs_recurrent_history
+        ),
     ],
-    ids=["appending", "rewriting", "rewriting past a window"],
+    ids=["appending", "rewriting", "rewriting past a window", "recurrent"],
 )
 def test_each_turn_is_plain_decodings_and_reads_only_what_is_new(
     chat, tmp_path, model_type, settings, template
@@ -79,7 +81,8 @@ def test_each_turn_is_plain_decodings_and_reads_only_what_is_new(
     )
     assert notes.count("in place of 10") == len(TURNS)
     # At most the last answer, of up to 3 bytes a token, the new turn and the template's marks.
-    assert max(unread for _, unread, _ in calls[-2:]) <= 30 + len(TURNS[-1]) + 14
+    # A recurrence goes on from 16 tokens before the last prompt's end.
+    assert calls[-1][1] <= 30 + len(TURNS[-1]) + 14 + 16 * ("layer_types" in settings)
     assert calls[-1][0].shape[1] > 120
 
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mtp
-from mtp.draft.levels import Entries, Levels, Picking, search
+from mtp.draft.levels import DraftSampling, Entries, Levels, search
 from mtp.draft.step import FusedStep
 from mtp.head.draft_weights import prepare_weights
 from tests import reference, tiny
@@ -158,7 +158,7 @@ def test_a_search_never_reads_a_value_on_the_host(triton_device, width):
         step.reserve(64)
         ids = torch.zeros(2, 4, dtype=torch.long, device=triton_device)
         entries = Entries(ids, torch.empty(2, 4, tiny.HIDDEN, device=triton_device), ids)
-        beam = search(step, None, entries, Picking(6), 3, width)
+        beam = search(step, None, entries, DraftSampling(6), 3, width)
     assert beam.tokens.shape == (2, 1 + 2 * width, 6)
 
 
@@ -173,7 +173,7 @@ def test_a_further_draft_takes_nine_kernels_and_two_small_launches(tmp_path, lau
     step, torch_launches = FusedStep(head.draft_weights(), "triton", 1), []
     step.reserve(512)
     entries = Entries(tiny.random_ids(1, 1), tiny.random_hidden(1, 1), torch.tensor([[0]]))
-    levels = Levels(step, entries, Picking(1))
+    levels = Levels(step, entries, DraftSampling(1))
     launches.clear()
     with CountTorch():
         levels.descend(levels.picks.tokens[..., 0], None)

@@ -1,15 +1,15 @@
 """What trees hold, and what they gain."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.testing import assert_close
 
 import mtp
-from mtp.draft.guesser import Guesser
-from mtp.draft.levels import Picking
+from mtp.draft.levels import DraftSampling
+from mtp.draft.proposer import HeadProposer
 from mtp.draft.step import FusedStep
-from mtp.engine.row import Row
-from mtp.target.interface import Reading
 from tests import bases, reference, tiny
 
 PROMPT = tiny.random_ids(1, 9)
@@ -30,28 +30,30 @@ def test_guesses_at_every_node_match_the_reference(tmp_path, way, request):
     device = request.getfixturevalue("triton_device") if way == "triton" else "cpu"
     _, head, tensors = tiny.ernie_with_head(tmp_path)
     texts = [(tiny.random_ids(n, seed=n), tiny.random_hidden(n, seed=n)) for n in (3, 8)]
-    rows = [Row(tokens.tolist(), None) for tokens, _ in texts]
-    for row, (_, hidden) in zip(rows, texts, strict=True):
-        row.add_prompt(Reading(hidden, hidden.to(device)))
-    step = FusedStep(head.to(device).draft_weights(), "torch" if way == "graphs" else way, 2)
-    guesser = Guesser(step, tiny.replaying_capture if way == "graphs" else None)
+    rows = {
+        row: SimpleNamespace(tokens=tokens.tolist(), states=[*hidden.to(device)], states_in_head=0)
+        for row, (tokens, hidden) in zip((0, 2), texts, strict=True)
+    }  # A row between them is free.
+    step = FusedStep(head.to(device).draft_weights(), "torch" if way == "graphs" else way, 1)
+    proposer = HeadProposer(step, tiny.replaying_capture if way == "graphs" else None)
     with torch.inference_mode():
-        guesser.start(rows, Picking(3), 4, 2)
+        proposer.start(rows, DraftSampling(3), 4, 2)
         for depth, widths in enumerate([] if way == "graphs" else [(1, 1), (3, 1), (2, 3)]):
             level = [
                 [
                     (*b, t)
-                    for (r, b), g in guesser.known.items()
+                    for (r, b), g in proposer.known.items()
                     if (r, len(b)) == (row, depth)
                     for t, _ in g
                 ]
-                for row in range(2)
+                for row in rows
             ]
-            guesser.descend([some[::-1][:width] for some, width in zip(level, widths, strict=True)])
-    assert len(guesser.known) >= 13
-    assert max(len(branch) for _, branch in guesser.known) == 3
-    for (row, branch), guesses in guesser.known.items():
-        chances, tokens = expected_guesses(tensors, *texts[row], branch)
+            parts = zip(rows, level, widths, strict=True)
+            proposer.descend([(row, b) for row, some, width in parts for b in some[::-1][:width]])
+    assert len(proposer.known) >= 13
+    assert max(len(branch) for _, branch in proposer.known) == 3
+    for (row, branch), guesses in proposer.known.items():
+        chances, tokens = expected_guesses(tensors, *texts[row // 2], branch)
         assert [token for token, _ in guesses] == tokens.tolist()
         assert_close([chance for _, chance in guesses], chances.tolist(), rtol=1e-3, atol=0)
 

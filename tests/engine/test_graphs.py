@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import mtp
-from mtp.engine.engine import Engine
+from mtp.engine.runtime import Runtime
 from tests import bases, tiny
 from tests.generation.test_against_plain import padded
 
@@ -103,10 +103,10 @@ class Launches(TorchDispatchMode):
 def test_a_greedy_round_replays_two_graphs_and_waits_twice(shape, options):
     base, head = tiny.guessable_model(num_hidden_layers=4)
     device = Device()
-    engine, options = Engine("torch", device.capture), options | {"max_new_tokens": 40}
-    assert engine.obstacle(base) is None
+    runtime, options = Runtime("torch", device.capture), options | {"max_new_tokens": 40}
+    assert runtime.obstacle(base) is None
     with device, Launches(device):
-        out = bases.generate(engine, base, head, PROMPT, *shape, streamer=device, **options)
+        out = bases.generate(runtime, base, head, PROMPT, *shape, streamer=device, **options)
     assert torch.equal(out.sequences, base.generate(PROMPT, **options))
     rounds = device.rounds[2:-1]  # after those of the check and the prompt
     assert len(rounds) == out.stats.passes - 1 < 35
@@ -120,12 +120,12 @@ def test_a_greedy_round_replays_two_graphs_and_waits_twice(shape, options):
 def test_later_calls_capture_nothing():
     base, head = tiny.guessable_model()
     device = Device()
-    engine = Engine(capture=device.capture)
-    first = bases.generate(engine, base, head, PROMPT, 3, False, False, max_new_tokens=40)
+    runtime = Runtime(capture=device.capture)
+    first = bases.generate(runtime, base, head, PROMPT, 3, False, False, max_new_tokens=40)
     captures = device.captures
     with torch.inference_mode():
-        bases.generate(engine, base, head, PROMPT, 3, False, False, max_new_tokens=40)
-    again = bases.generate(engine, base, head, PROMPT, 3, False, False, max_new_tokens=40)
+        bases.generate(runtime, base, head, PROMPT, 3, False, False, max_new_tokens=40)
+    again = bases.generate(runtime, base, head, PROMPT, 3, False, False, max_new_tokens=40)
     assert device.captures == captures <= 12
     assert (again.sequences.tolist(), again.stats) == (first.sequences.tolist(), first.stats)
 
@@ -140,9 +140,9 @@ def test_a_beam_accepts_about_what_steps_on_demand_do(tmp_path, options, layers)
     options = options | padded([5, 12]) | {"max_new_tokens": 50, "lookup": False}
     options["suppress_tokens"] = [0, 1, 2, *range(7, tiny.VOCAB)]
     outs = []
-    for engine in (Engine(), bases.graphed_engine()):
+    for runtime in (Runtime(), bases.graphed_runtime()):
         torch.manual_seed(0)
-        outs.append(bases.generate(engine, base, head, size=12, **options))
+        outs.append(bases.generate(runtime, base, head, size=12, **options))
     assert torch.equal(outs[0].sequences, outs[1].sequences)
     assert outs[0].stats.tokens_per_pass > 1.5
     assert outs[1].stats.tokens_per_pass == pytest.approx(outs[0].stats.tokens_per_pass, rel=0.05)
@@ -151,13 +151,13 @@ def test_a_beam_accepts_about_what_steps_on_demand_do(tmp_path, options, layers)
 @pytest.mark.slow
 def test_a_pass_takes_six_launches_for_each_layer(launches):
     base, _ = tiny.guessable_model()
-    engine, marks = bases.graphed_engine("triton"), []
+    runtime, marks = bases.graphed_runtime("triton"), []
 
     def mark(input_ids, scores):
         marks.append(len(launches))
         return torch.tensor([False])
 
-    bases.generate(engine, base, None, PROMPT, 0, max_new_tokens=3, stopping_criteria=[mark])
+    bases.generate(runtime, base, None, PROMPT, 0, max_new_tokens=3, stopping_criteria=[mark])
     assert marks[2] - marks[1] <= 6 * base.config.num_hidden_layers + 2
 
 
@@ -166,9 +166,9 @@ def test_trees_on_the_triton_kernels(tmp_path, triton_device):
     base, head = tiny.guessable_model()
     head.save_pretrained(tmp_path)
     base, prompt = base.to(triton_device), PROMPT.to(triton_device)
-    engine = Engine() if triton_device == "cuda" else bases.graphed_engine("triton")
+    runtime = Runtime() if triton_device == "cuda" else bases.graphed_runtime("triton")
     head = mtp.load_head(base, tmp_path, "triton")
-    out = bases.generate(engine, base, head, prompt, 2, lookup=False, max_new_tokens=6)
+    out = bases.generate(runtime, base, head, prompt, 2, lookup=False, max_new_tokens=6)
     assert (out.stats.target, sum(out.stats.accepted) > 0) == ("fused", True)
     assert torch.equal(out.sequences, base.generate(prompt, max_new_tokens=6))
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from transformers import LogitsProcessor, LogitsProcessorList, StoppingCriteria
 
 import mtp
-from mtp.engine.row import Row
+from mtp.engine.sequence import Sequence
 from tests import bases, tiny
 
 WINDOWS = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
@@ -110,7 +110,7 @@ def test_everything_is_as_in_plain_decoding(seed, monkeypatch):
     size = {rng.choice(["num_draft_tokens", "tree_size"]): rng.choice(["auto", 1, 3, 7, 20])}
     drafting = mtp.decoder(head if rng.random() < 0.9 else None, lookup=rng.random() < 0.7, **size)
     if rng.random() < 0.3:
-        monkeypatch.setattr("mtp.generation.call.engine_for", lambda _: bases.graphed_engine())
+        monkeypatch.setattr("mtp.engine.engine.runtime_for", lambda _: bases.graphed_runtime())
 
     def run(**more):
         processor, criterion = Meddler(), StopsEachRowLater()
@@ -164,14 +164,14 @@ def test_sampled_tokens_have_the_bases_joint_distribution(rule, size, monkeypatc
     prompt, options = tiny.random_ids(1, 4), {"temperature": 0.5, "top_k": 2}
     if rule != "ours":
 
-        def favour_drafts(row, tree, reading, add_pass=Row.add_pass):
-            logits = reading.logits.clone()
+        def favour_drafts(row, tree, output, take_pass=Sequence.take_pass):
+            logits = output.logits.clone()
             for node in tree:
                 possible = logits[node.index].topk(2).indices.tolist()
                 logits[node.index, [t for t in node.children if t in possible][:1]] = 1e3
-            add_pass(row, tree, reading._replace(logits=logits))
+            take_pass(row, tree, output._replace(logits=logits))
 
-        monkeypatch.setattr(Row, "add_pass", favour_drafts)
+        monkeypatch.setattr(Sequence, "take_pass", favour_drafts)
     torch.manual_seed(0)
     many = {"do_sample": True, "num_return_sequences": 500, "max_new_tokens": 4}
     out = mtp.generate(base, head, prompt, **{size: 4}, **many, **options)

@@ -184,11 +184,11 @@ def test_returns_scores_and_a_cache_on_request(pair):
 def test_a_useless_head_is_only_probed(monkeypatch):
     """On a simulated clock, a pass takes 50 ms and 6 more for each draft, and a draft step 3."""
     pair = tiny.guessable_model()
-    now, steps, verify, pick = [0.0], [], FusedTarget.verify, FusedStep.pick
+    now, steps, verify, pick = [0.0], [], FusedTarget.forward, FusedStep.pick
 
-    def timed_verify(target, trees):
-        now[0] += 44 + 6 * len(trees[0].tokens)
-        return verify(target, trees)
+    def timed_verify(target, trees, chunks):
+        now[0] += sum(44 + 6 * len(tree.tokens) for tree in trees.values())
+        return verify(target, trees, chunks)
 
     def timed_pick(step, *arguments):
         now[0] += 3
@@ -196,7 +196,7 @@ def test_a_useless_head_is_only_probed(monkeypatch):
         return pick(step, *arguments)
 
     monkeypatch.setattr("time.perf_counter", lambda: now[0])
-    monkeypatch.setattr(FusedTarget, "verify", timed_verify)
+    monkeypatch.setattr(FusedTarget, "forward", timed_verify)
     monkeypatch.setattr(FusedStep, "pick", timed_pick)
     pair[1].layers[0].projection.normal_()
     mtp.generate(*pair, PROMPT, lookup=False, max_new_tokens=128)

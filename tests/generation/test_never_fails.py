@@ -11,7 +11,7 @@ from transformers import DynamicCache, GenerationConfig, StaticCache
 
 import mtp
 from bench import sweep
-from mtp.engine.row import Row
+from mtp.engine.sequence import Sequence
 from mtp.generation.inputs import Inputs
 from tests import bases, tiny
 from tests.generation.test_against_plain import padded
@@ -247,11 +247,11 @@ def test_a_sample_of_the_sweep(name, settings, expected):
 def test_the_head_sees_a_prompt_that_the_base_has_read():
     """All-zero token types make Gemma 3 read the prompt itself, and change nothing else."""
     base = sweep.build("Gemma3ForConditionalGeneration")
-    head, seen, join = sweep.random_head(base), [], Row.add_prompt
+    head, seen, join = sweep.random_head(base), [], Sequence.take_prompt
     options = PROMPT | {"max_new_tokens": 4, "eos_token_id": None}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            Row, "add_prompt", lambda *a: join(*a) or seen.append(torch.stack(a[0].states))
+            Sequence, "take_prompt", lambda *a: join(*a) or seen.append(torch.stack(a[0].states))
         )
         out = mtp.generate(
             base, head, token_type_ids=torch.zeros(1, 9, dtype=torch.long), **options

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import mtp
 from mtp.checkpoint.extracting import extract_head
 from mtp.cli.main import main
-from mtp.draft.levels import Entries, Levels, Picking
+from mtp.draft.levels import DraftSampling, Entries, Levels
 from mtp.draft.step import FusedStep, path_of
 from mtp.train.objective.unroll import Chains
 from tests import families, tiny
@@ -46,7 +46,9 @@ def assert_tree_matches(head, saved):
     step = FusedStep(head.draft_weights(), path_of(head), 2)
     step.reserve(16)
     positions = (torch.arange(9) - torch.tensor([[4], [0]])).clamp(min=-1)
-    levels = Levels(step, Entries(*(t.to(device) for t in (IDS, HIDDEN, positions))), Picking(1))
+    levels = Levels(
+        step, Entries(*(t.to(device) for t in (IDS, HIDDEN, positions))), DraftSampling(1)
+    )
     for branches, parents in [([()], None), ([(5,), (6,)], [0, 0]), ([(6, 7), (5, 8)], [1, 0])]:
         if parents:
             level = [[branch[-1] for branch in branches]] * 2, [parents] * 2

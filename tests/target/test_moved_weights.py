@@ -40,7 +40,7 @@ def in_mid_call(change, *modules):
 
 
 @pytest.mark.parametrize("change", [clone, share])
-@pytest.mark.parametrize("engine", [None, bases.graphed_engine], ids=["programs", "graphs"])
+@pytest.mark.parametrize("engine", [None, bases.graphed_runtime], ids=["programs", "graphs"])
 def test_moved_weights_give_plain_decodings_text(change, engine):
     base, head = tiny.guessable_model()
     head.embeddings, head.output = head.embeddings.clone(), head.output.clone()

@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from bench.tiny_classes import VOCAB, build
-from mtp.target.interface import Tree
+from mtp.target.interface import Tree, prefill
 from mtp.target.recurrent import MAX_LEAD, RecurrentStates
 from mtp.target.selection import Targets
 from tests import bases, tiny
@@ -38,18 +38,19 @@ def test_each_row_goes_on_from_what_it_accepted(kind):
         [(DRAFTS + 1, (row + turn) % (DRAFTS + 1) + 1) for row in range(3)] for turn in range(4)
     ]
     rounds += [[(1, 1), (0, 0), (1, 0)], [(4, 4), (3, 3), (0, 0)], [(0, -3), (2, -1), (1, 1)]]
-    with Targets().open(base, prompt, 64) as (target, _):
-        target.read_prompt()
-        for plan in [*rounds, [(2, 2)] * 3]:
-            chains = [[rng.randrange(VOCAB) for _ in range(sent)] for sent, _ in plan]
-            readings = target.verify([Tree(c, list(range(-1, len(c) - 1))) for c in chains])
-            for text, chain, reading, (_, kept) in zip(texts, chains, readings, plan, strict=True):
-                expected = base(torch.tensor([text + chain]), use_cache=False).logits[
-                    0, len(text) :
-                ]
-                assert_close(reading.logits, expected, atol=1e-4, rtol=1e-4)
-                text[:] = (text + chain)[: len(text) + kept]
-            target.keep([range(kept) for _, kept in plan], [max(-kept, 0) for _, kept in plan])
+    prefill(target := bases.opened(Targets(), base, prompt))
+    for plan in [*rounds, [(2, 2)] * 3]:
+        chains = [[rng.randrange(VOCAB) for _ in range(sent)] for sent, _ in plan]
+        trees = {row: Tree(c, list(range(-1, len(c) - 1))) for row, c in enumerate(chains) if c}
+        for row, output in target.forward(trees, {}).items():
+            expected = base(torch.tensor([texts[row] + chains[row]]), use_cache=False).logits[0]
+            assert_close(output.logits, expected[len(texts[row]) :], atol=1e-4, rtol=1e-4)
+        kept = dict(enumerate(count for _, count in plan))
+        for row, text in enumerate(texts):
+            text[:] = (text + chains[row])[: len(text) + kept[row]]
+        target.commit(
+            {n: range(k) for n, k in kept.items()}, {n: max(-k, 0) for n, k in kept.items()}
+        )
 
 
 @bases.needs_recurrent_history

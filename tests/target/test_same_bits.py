@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from mtp.target.interface import Tree
+from mtp.target.interface import Tree, prefill
 from mtp.target.selection import Targets
 from tests import bases, tiny
 from tests.target.test_trees import path_to, random_tree
@@ -16,12 +16,11 @@ def token_by_token(targets, base, text, first):
     """Return the logits after each of the text's tokens, from the `first` on."""
     torch.set_num_threads(1)
     prompt = bases.prompt_batch(torch.tensor([text[: first + 1]]))
-    with targets.open(base, prompt, len(text)) as (target, reason):
-        assert target.name == "fused", reason
-        logits = [target.read_prompt()[0].logits[0]]
-        for token in text[first + 1 :]:
-            logits.append(target.verify([Tree([token], [-1])])[0].logits[0].clone())
-            target.keep([[0]], [0])
+    target = bases.opened(targets, base, prompt, "fused")
+    logits = [prefill(target)[0].logits[0]]
+    for token in text[first + 1 :]:
+        logits.append(target.forward({0: Tree([token], [-1])}, {})[0].logits[0].clone())
+        target.commit({0: [0]}, {})
     return logits
 
 
@@ -43,15 +42,17 @@ def test_any_drafts_batch_threads_and_division_of_the_prompt(family, weights, se
     prompt = replace(bases.prompt_batch(ids, mask), chunk=rng.choice([None, 5, 50]))
 
     torch.set_num_threads(rng.choice([1, 2, 3, 5]))
-    with targets.open(base, prompt, 64) as (target, _):
-        seen = [[reading.logits[0]] for reading in target.read_prompt()]
-        for _ in range(5):
-            trees = [random_tree(rng, rng.randint(1, 12), depth) for depth in target.max_depths()]
-            paths = [path_to(tree, len(tree.tokens) - 1) for tree in trees]
-            for row, reading in enumerate(target.verify(trees)):
-                seen[row] += reading.logits[paths[row]]
-                texts[row] += [trees[row].tokens[node] for node in paths[row]]
-            target.keep(paths, [0] * len(paths))
+    # Rows end their prompts at different times, so trees and chunks share passes.
+    target, seen, rounds = bases.opened(targets, base, prompt), [[] for _ in texts], 5
+    while target.unread() or (rounds := rounds - 1) >= 0:
+        rows = [row for row, logits in enumerate(seen) if 0 < len(logits) < 40]
+        trees = {n: random_tree(rng, rng.randint(1, 12), target.max_depth(n)) for n in rows}
+        paths = {row: path_to(tree, len(tree.tokens) - 1) for row, tree in trees.items()}
+        chunks = {row: rng.randint(1, 200) for row in target.unread()}
+        for row, output in (target.forward(trees, chunks) if trees or chunks else {}).items():
+            seen[row] += output.logits[paths.get(row, [0])]
+            texts[row] += [trees[row].tokens[node] for node in paths.get(row, [])]
+        target.commit(paths, {})
 
     for text, logits in zip(texts, seen, strict=True):
         alone = token_by_token(targets, base, text, rng.randrange(len(text) - len(logits) + 1))

@@ -16,7 +16,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama as llama
 
 import mtp
-from mtp.engine.engine import Engine
+from mtp.engine.runtime import Runtime
 from mtp.target import stock
 from mtp.target.selection import Targets
 from tests import bases, tiny
@@ -182,12 +182,12 @@ GENERAL = {
 }
 
 
-def change_between_calls(change, monkeypatch, engine):
+def change_between_calls(change, monkeypatch, runtime):
     base, head = tiny.guessable_model()
-    assert bases.generate(engine, base, head, PROMPT, 3, **OPTIONS).stats.target == "fused"
+    assert bases.generate(runtime, base, head, PROMPT, 3, **OPTIONS).stats.target == "fused"
     change(base, monkeypatch)
     out, expected = (
-        bases.generate(engine, base, head, PROMPT, 3, **OPTIONS),
+        bases.generate(runtime, base, head, PROMPT, 3, **OPTIONS),
         base.generate(PROMPT, **OPTIONS),
     )
     assert_close(out.logits, expected.logits, atol=1e-4, rtol=1e-4)
@@ -195,9 +195,9 @@ def change_between_calls(change, monkeypatch, engine):
 
 
 @pytest.mark.parametrize("name", STILL_FUSED)
-@pytest.mark.parametrize("engine", [Engine, bases.graphed_engine], ids=["eager", "graphs"])
-def test_the_fused_target_follows(name, engine, monkeypatch):
-    stats = change_between_calls(STILL_FUSED[name], monkeypatch, engine())
+@pytest.mark.parametrize("runtime", [Runtime, bases.graphed_runtime], ids=["eager", "graphs"])
+def test_the_fused_target_follows(name, runtime, monkeypatch):
+    stats = change_between_calls(STILL_FUSED[name], monkeypatch, runtime())
     assert (stats.target, stats.target_reason) == ("fused", "")
 
 
@@ -205,7 +205,7 @@ def test_the_fused_target_follows(name, engine, monkeypatch):
 @pytest.mark.parametrize("name", GENERAL)
 def test_the_general_target_takes_over(name, monkeypatch):
     change, reason = GENERAL[name]
-    stats = change_between_calls(change, monkeypatch, Engine())
+    stats = change_between_calls(change, monkeypatch, Runtime())
     assert stats.target == "general"
     assert reason in stats.target_reason
 
@@ -222,24 +222,24 @@ def test_the_general_target_takes_over(name, monkeypatch):
     ],
 )
 def test_further_obstacles_are_named(change, reason):
-    base, engine = tiny.guessable_model()[0], Engine()
-    assert engine.obstacle(base) is None
+    base, runtime = tiny.guessable_model()[0], Runtime()
+    assert runtime.obstacle(base) is None
     change(base)
-    assert reason in engine.obstacle(base)
+    assert reason in runtime.obstacle(base)
 
 
 def test_other_families_and_autocast_are_general():
-    assert "GPT2LMHeadModel" in Engine().obstacle(tiny.guessable_model("gpt2")[0])
+    assert "GPT2LMHeadModel" in Runtime().obstacle(tiny.guessable_model("gpt2")[0])
     with torch.autocast("cpu", dtype=torch.bfloat16):
-        assert "autocast" in Engine().obstacle(tiny.guessable_model()[0])
+        assert "autocast" in Runtime().obstacle(tiny.guessable_model()[0])
 
 
 def test_a_base_that_is_mended_is_checked_again():
-    base, engine = tiny.guessable_model()[0], Engine()
+    base, runtime = tiny.guessable_model()[0], Runtime()
     base.model.norm.weight.data.fill_(torch.nan)
-    assert "not finite" in engine.obstacle(base)
+    assert "not finite" in runtime.obstacle(base)
     base.model.norm.weight.data.fill_(1)
-    assert engine.obstacle(base) is None
+    assert runtime.obstacle(base) is None
 
 
 def stale_capture(function, device):
@@ -254,10 +254,10 @@ def failing_capture(function, device):
     ("capture", "cause"), [(stale_capture, "logits differ"), (failing_capture, "no compiler")]
 )
 def test_a_failed_first_use_warns_once(capture, cause):
-    base, engine = tiny.guessable_model()[0], Engine(capture=capture)
+    base, runtime = tiny.guessable_model()[0], Runtime(capture=capture)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        outs = [bases.generate(engine, base, None, PROMPT, max_new_tokens=9) for _ in range(2)]
+        outs = [bases.generate(runtime, base, None, PROMPT, max_new_tokens=9) for _ in range(2)]
     assert [cause in str(warning.message) for warning in caught] == [True]
     for out in outs:
         assert (out.stats.target, cause in out.stats.target_reason) == ("general", True)

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 from transformers import DynamicCache
 
-from mtp.target.interface import Tree
+from mtp.target.interface import Tree, prefill
 from mtp.target.selection import Targets
 from tests import bases, tiny
 from tests.generation.test_against_plain import WINDOWS, padded
@@ -32,38 +32,44 @@ def follow_random_trees(base, targets, name, seed, rounds=4, most=9, reference=N
     inputs = padded(lengths, seed)
     texts = [ids[-n:].tolist() for ids, n in zip(inputs["input_ids"], lengths, strict=True)]
 
-    def check(reading, index, text):
+    def check(output, index, text):
         states = reference.model(torch.tensor([text], device=device)).last_hidden_state[0]
-        assert_close(reading.states[index], states[-1], atol=2e-4, rtol=2e-4)
-        assert_close(reading.logits[index], reference.lm_head(states[-1]), atol=2e-4, rtol=2e-4)
+        assert_close(output.states[index], states[-1], atol=2e-4, rtol=2e-4)
+        assert_close(output.logits[index], reference.lm_head(states[-1]), atol=2e-4, rtol=2e-4)
 
     prompt = bases.prompt_batch(*(tensor.to(device) for tensor in inputs.values()))
-    with targets.open(base, prompt, 64) as (target, reason):
-        assert (target.name, target.takes_trees) == (name, True), reason
-        for reading, text in zip(target.read_prompt(), texts, strict=True):
-            assert len(reading.states) == len(text)
-            check(reading, -1, text)
-        for _ in range(rounds):
-            trees = [random_tree(rng, rng.randint(1, most), depth) for depth in target.max_depths()]
-            if len(trees) > 1 and rng.random() < 0.5:
-                trees[0] = Tree([], [])
-            for reading, tree, text in zip(target.verify(trees), trees, texts, strict=True):
-                for node in range(len(tree.tokens)):
-                    check(reading, node, text + [tree.tokens[i] for i in path_to(tree, node)])
-            paths = [path_to(tree, rng.randint(-1, len(tree.tokens) - 1)) for tree in trees]
-            stale = [
-                0 if path else rng.randint(0, len(text) - n)
-                for path, text, n in zip(paths, texts, lengths, strict=True)
+    target = bases.opened(targets, base, prompt, name)
+    assert target.takes_trees
+    for output, text in zip(prefill(target), texts, strict=True):
+        assert len(output.states) == len(text)
+        check(output, -1, text)
+    for _ in range(rounds):
+        rows = range(len(texts) > 1 and rng.random() < 0.5, len(texts))
+        trees = {n: random_tree(rng, rng.randint(1, most), target.max_depth(n)) for n in rows}
+        outputs = target.forward(trees, {})
+        assert outputs.keys() == trees.keys()
+        for row, tree in trees.items():
+            for node in range(len(tree.tokens)):
+                check(
+                    outputs[row], node, texts[row] + [tree.tokens[i] for i in path_to(tree, node)]
+                )
+        paths = {n: path_to(t, rng.randint(-1, len(t.tokens) - 1)) for n, t in trees.items()}
+        stale = {
+            row: rng.randint(0, len(text) - lengths[row])
+            for row, text in enumerate(texts)
+            if not paths.get(row)
+        }
+        target.commit(paths, stale)
+        for row, text in enumerate(texts):
+            text[len(text) - stale.get(row, 0) :] = [
+                trees[row].tokens[i] for i in paths.get(row, [])
             ]
-            target.keep(paths, stale)
-            for text, tree, path, count in zip(texts, trees, paths, stale, strict=True):
-                text[len(text) - count :] = [tree.tokens[node] for node in path]
 
-        # Rows of a finished batch have gained alike, so even them out before the cache is read.
-        gained = [len(text) - n for text, n in zip(texts, lengths, strict=True)]
-        target.keep([[]] * len(texts), [count - min(gained) for count in gained])
-        ours = DynamicCache()
-        target.append_to(ours, max(lengths) + min(gained))
+    # Rows of a finished batch have gained alike, so even them out before the cache is read.
+    gained = [len(text) - n for text, n in zip(texts, lengths, strict=True)]
+    target.commit({}, {row: count - min(gained) for row, count in enumerate(gained)})
+    ours = DynamicCache()
+    target.append_to(ours, max(lengths) + min(gained))
     for row, (text, n) in enumerate(zip(texts, lengths, strict=True)):
         plain, count = DynamicCache(), n + min(gained)
         reference.model(
@@ -112,8 +118,7 @@ def test_a_base_that_ignores_a_tree_mask_verifies_chains():
 
     base.register_forward_pre_hook(drop_mask, with_kwargs=True)
     ids = tiny.random_ids(1, 9)
-    with Targets().open(base, bases.prompt_batch(ids), 8) as (target, _):
-        assert not target.takes_trees
+    assert not bases.opened(Targets(), base, bases.prompt_batch(ids)).takes_trees
     out = bases.generate(None, base, head, ids, 6, max_new_tokens=40)
     assert torch.equal(out.sequences, base.generate(ids, max_new_tokens=40))
     assert out.stats.tokens_per_pass > 1.3

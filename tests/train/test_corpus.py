@@ -135,9 +135,9 @@ def test_the_fused_target_writes_what_the_bases_own_forward_does(monkeypatch):
     base, passes, verify = (
         tiny.guessable_model(max_position_embeddings=48)[0],
         [],
-        FusedTarget.verify,
+        FusedTarget.forward,
     )
-    monkeypatch.setattr(FusedTarget, "verify", lambda *a: passes.append(1) or verify(*a))
+    monkeypatch.setattr(FusedTarget, "forward", lambda *a: passes.append(1) or verify(*a))
     fused = list(own_text(base, tiny.byte_tokenizer(), 200))
     assert len(passes) > 40
     base.model.norm.register_forward_hook(lambda *_: None)  # The fused target honours no hook.

@@ -7,20 +7,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
-import torch
-from torch import Tensor
 from transformers import PreTrainedModel, RepetitionPenaltyLogitsProcessor
 
+from mtp.engine.sampler import SamplingParams
 from mtp.target.runner import context_length
-from mtp.train.corpus.dialogue import Dialogues, Write
-from mtp.train.corpus.passes import NOT_FINITE, Passes
+from mtp.train.corpus.dialogue import Dialogues
+from mtp.train.corpus.passes import Passes
+from mtp.train.corpus.samplers import AnswerSampler, ScriptSampler
 from mtp.train.corpus.shards import Text
 from mtp.train.hardware import free_bytes
 
 # The cache's share of the free memory. A pass needs activations too.
 CACHE_SHARE = 0.5
 PREFILL_TOKENS = 2048
-_TOP_K = 100
 _PROBE_TOKENS = 96
 _PREFILL_SPEED_UP = 2.0  # Over writing: a first guess, until a batch has been timed.
 _FEWEST_ROWS = 8  # A smaller batch spends its time reading weights.
@@ -59,11 +58,14 @@ class LocalGenerator:
     ) -> list[Text]:
         """Add answers of up to `most` tokens, to as many prompts as time allows."""
         lengths = [len(prompt.tokens) + most for prompt in prompts]
-        typical, generator = sum(lengths) / len(lengths), torch.Generator().manual_seed(seed)
+        typical, rng = sum(lengths) / len(lengths), random.Random(seed)
+        # `generate` would apply it, so the head will meet such text.
+        penalty = [RepetitionPenaltyLogitsProcessor(float(self._penalty))] * (self._penalty != 1)
+        params = SamplingParams(most, temperature, processors=penalty)
         texts: list[Text] = []
         while rows := self._batch_size(len(prompts) - len(texts), max(lengths), deadline, typical):
             started, batch = time.monotonic(), prompts[len(texts) :][:rows]
-            texts += self._answer(batch, most, Write(temperature, True), generator, deadline)
+            texts += self._answer(batch, params, rng, deadline)
             self._note_rate(rows * typical, started)
         return texts
 
@@ -119,52 +121,29 @@ class LocalGenerator:
     ) -> list[Text]:
         """Advance all rows one token per pass, given or written, so that none needs padding."""
         prefix = dialogues.prefix
-        generator = torch.Generator().manual_seed(rng.getrandbits(63))
-        seeds = [rng.getrandbits(63) for _ in range(count)]
-        scripts = [dialogues.script(random.Random(seed), length) for seed in seeds]
-        wanted = [next(script) for script in scripts]
-        written = [[False] * len(prefix) for _ in scripts]
-
-        def choose(_: list[int], logits: Tensor) -> list[int | None]:
-            chosen = _sample(logits, wanted, self.end_ids, generator)
-            for row, token in enumerate(chosen):
-                written[row].append(isinstance(wanted[row], Write))
-                wanted[row] = scripts[row].send(token)
-            self.advance(count)
-            return [*chosen]
-
-        self.advance(count * len(prefix))
-        rows = self.passes.extend([prefix] * count, length - len(prefix), choose, deadline)
-        return [Text(prefix + new, flags, x) for (new, x), flags in zip(rows, written, strict=True)]
+        samplers = [
+            ScriptSampler(
+                dialogues.script(random.Random(seed), length),
+                length - len(prefix),
+                seed,
+                self.end_ids,
+            )
+            for seed in [rng.getrandbits(63) for _ in range(count)]
+        ]
+        self.advance(count * (len(prefix) - 1))
+        rows = self.passes.extend([prefix] * count, samplers, deadline, self.advance)
+        return [
+            Text(prefix + new, [False] * len(prefix) + sampler.written[: len(new)], states)
+            for (new, states), sampler in zip(rows, samplers, strict=True)
+        ]
 
     def _answer(
-        self,
-        prompts: list[Text],
-        most: int,
-        request: Write,
-        generator: torch.Generator,
-        deadline: float,
+        self, prompts: list[Text], params: SamplingParams, rng: random.Random, deadline: float
     ) -> list[Text]:
-        texts = [list(prompt.tokens) for prompt in prompts]
-        ended: set[int] = set()
-
-        def choose(live: list[int], logits: Tensor) -> list[int | None]:
-            if self._penalty != 1:  # `generate` would apply it, so the head will meet such text.
-                width = max(len(texts[row]) for row in live)
-                seen = [texts[row] + texts[row][:1] * (width - len(texts[row])) for row in live]
-                penalise = RepetitionPenaltyLogitsProcessor(float(self._penalty))
-                logits = penalise(torch.tensor(seen, device=logits.device), logits.float())
-            sampled = _sample(logits, [request] * len(live), self.end_ids, generator)
-            chosen = [None if row in ended else t for row, t in zip(live, sampled, strict=True)]
-            for row, token in zip(live, sampled, strict=True):
-                texts[row].append(token)
-                if token in self.end_ids:
-                    ended.add(row)
-            self.advance(len(live))
-            return chosen
-
-        self.advance(sum(map(len, texts)))
-        rows = self.passes.extend([prompt.tokens for prompt in prompts], most, choose, deadline)
+        samplers = [AnswerSampler(params, rng.getrandbits(63), self.end_ids) for _ in prompts]
+        tokens = [prompt.tokens for prompt in prompts]
+        self.advance(sum(map(len, tokens)) - len(tokens))
+        rows = self.passes.extend(tokens, samplers, deadline, self.advance)
         return [prompt.extended(*row) for prompt, row in zip(prompts, rows, strict=True)]
 
 
@@ -184,22 +163,3 @@ def _prefill_batches(texts: list[Text]) -> Iterator[list[Text]]:
 
 def _seconds_since(started: float) -> float:
     return max(time.monotonic() - started, 1e-6)
-
-
-def _sample(
-    logits: Tensor, wanted: list[int | Write], end_ids: frozenset[int], generator: torch.Generator
-) -> list[int]:
-    requests = [want if isinstance(want, Write) else Write(0.0, True) for want in wanted]
-    is_greedy = set(wanted) == {Write(0.0, True)}
-    scores, ids = (x.cpu() for x in logits.topk(1 if is_greedy else min(_TOP_K, logits.shape[-1])))
-    if not scores[:, 0].isfinite().all():
-        raise FloatingPointError(NOT_FINITE.format("logits"))
-    is_end = torch.isin(ids, torch.tensor(sorted(end_ids), dtype=torch.long))
-    may_end = torch.tensor([[request.may_end] for request in requests])
-    temperature = torch.tensor([[max(request.temperature, 1e-4)] for request in requests])
-    scores = scores.float().masked_fill(is_end & ~may_end, -torch.inf) / temperature
-    drawn = ids.gather(1, torch.multinomial(scores.softmax(-1), 1, generator=generator))
-    return [
-        token if isinstance(want, Write) else want
-        for want, token in zip(wanted, drawn[:, 0].tolist(), strict=True)
-    ]

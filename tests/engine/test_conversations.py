@@ -9,9 +9,9 @@ import torch
 from torch.testing import assert_close
 from transformers import DynamicCache, StaticCache
 
-from mtp.draft.guesser import Guesser
 from mtp.draft.lookup import Lookup
-from mtp.engine.engine import Engine
+from mtp.draft.proposer import HeadProposer
+from mtp.engine.runtime import Runtime
 from mtp.target.fused import FusedTarget
 from mtp.train.start import new_head
 from tests import bases, tiny
@@ -26,8 +26,10 @@ class Work:
     def __init__(self, patch):
         self.reset()
         self._spy(patch, Lookup, "extend", lambda a, _: self._add("indexed", len(a[1])))
-        self._spy(patch, Guesser, "_unread_entries", lambda _, e: self._add("head", e[0].shape[1]))
-        self._spy(patch, Guesser, "start", lambda a, _: self.guesses.append(a[0].known[0, ()]))
+        self._spy(
+            patch, HeadProposer, "_unread_entries", lambda _, e: self._add("head", e[0].shape[1])
+        )
+        self._spy(patch, HeadProposer, "start", lambda a, _: self.guesses.append(a[0].known[0, ()]))
 
     def reset(self):
         self.counts, self.guesses = dict.fromkeys(("indexed", "head"), 0), []
@@ -55,9 +57,9 @@ def pair():
     return base, head
 
 
-def second_turn(engine, pair, work, between=lambda cache: None, lengths=(60,), cropped=0):
+def second_turn(runtime, pair, work, between=lambda cache: None, lengths=(60,), cropped=0):
     inputs, cache = padded(lengths), DynamicCache()
-    first = bases.generate(engine, *pair, size=3, past_key_values=cache, **inputs, **OPTIONS)
+    first = bases.generate(runtime, *pair, size=3, past_key_values=cache, **inputs, **OPTIONS)
     if cropped:
         cache.crop(-cropped)
     between(cache)
@@ -66,7 +68,7 @@ def second_turn(engine, pair, work, between=lambda cache: None, lengths=(60,), c
     mask = torch.nn.functional.pad(inputs["attention_mask"], (0, ids.shape[1] - 60), value=1)
     options, plain_cache = OPTIONS | {"attention_mask": mask}, copy.deepcopy(cache)
     work.reset()
-    out = bases.generate(engine, *pair, ids, 3, past_key_values=cache, **options)
+    out = bases.generate(runtime, *pair, ids, 3, past_key_values=cache, **options)
     expected = pair[0].generate(ids, past_key_values=plain_cache, **options)
     assert_close(out.logits, expected.logits, atol=1e-4, rtol=1e-4)
     return ids, options
@@ -75,23 +77,23 @@ def second_turn(engine, pair, work, between=lambda cache: None, lengths=(60,), c
 @pytest.mark.parametrize("way", ["fused", "graphs", "general"])
 @pytest.mark.parametrize(("lengths", "cropped"), [([60], 0), ([60], 7), ([60, 31], 0)], ids=str)
 def test_a_later_turn_reads_only_what_is_new(pair, way, lengths, cropped, monkeypatch):
-    engine, work = bases.graphed_engine() if way == "graphs" else Engine(), Work(monkeypatch)
+    runtime, work = bases.graphed_runtime() if way == "graphs" else Runtime(), Work(monkeypatch)
     if way == "general":
         bases.hooked(pair[0])
-    ids, options = second_turn(engine, pair, work, lengths=lengths, cropped=cropped)
+    ids, options = second_turn(runtime, pair, work, lengths=lengths, cropped=cropped)
     assert work.counts["indexed"] <= (5 + 10 + 12) * len(lengths)
     assert work.counts["head"] < 30
     carried = work.guesses[0]
     work.reset()
-    bases.generate(Engine(), *pair, ids, 3, **options)
+    bases.generate(Runtime(), *pair, ids, 3, **options)
     assert_close(carried, work.guesses[0], atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("change", ["edit", "edit .data", "replace", "another call"])
 @pytest.mark.parametrize("is_inference", [False, True])
-@pytest.mark.parametrize("engine", [Engine, bases.graphed_engine], ids=["eager", "graphs"])
-def test_what_happens_between_turns_is_followed(pair, change, is_inference, engine, monkeypatch):
-    engine, work = engine(), Work(monkeypatch)
+@pytest.mark.parametrize("runtime", [Runtime, bases.graphed_runtime], ids=["eager", "graphs"])
+def test_what_happens_between_turns_is_followed(pair, change, is_inference, runtime, monkeypatch):
+    runtime, work = runtime(), Work(monkeypatch)
 
     def between(cache):
         if change == "edit":
@@ -101,10 +103,10 @@ def test_what_happens_between_turns_is_followed(pair, change, is_inference, engi
         elif change == "replace":
             cache.layers[0].keys = cache.layers[0].keys * 2
         else:
-            bases.generate(engine, *pair, tiny.random_ids(1, 70, seed=4), 3, max_new_tokens=5)
+            bases.generate(runtime, *pair, tiny.random_ids(1, 70, seed=4), 3, max_new_tokens=5)
 
     with torch.inference_mode(is_inference):
-        second_turn(engine, pair, work, between)
+        second_turn(runtime, pair, work, between)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -116,23 +118,27 @@ def test_a_static_cache_that_is_refilled_leaks_nothing(pair, dtype):
     cache.reset()
     base(second[:, :15], past_key_values=cache)
     out, expected = (
-        bases.generate(engine, base, None, second, past_key_values=given, **OPTIONS)
-        for engine, given in ((None, cache), (Engine(), copy.deepcopy(cache)))
+        bases.generate(runtime, base, None, second, past_key_values=given, **OPTIONS)
+        for runtime, given in ((None, cache), (Runtime(), copy.deepcopy(cache)))
     )
     assert_close(out.logits, expected.logits, atol=0.02, rtol=0.02)
 
 
-def test_our_copy_goes_with_the_cache(pair, monkeypatch):
-    engine, alive, read = Engine(), [], FusedTarget.read_prompt
+@pytest.mark.parametrize("ending", ["the cache goes", "another is filled"])
+def test_our_copy_of_a_16_bit_cache_is_freed(pair, ending, monkeypatch):
+    base, runtime, copies, save = pair[0].bfloat16(), Runtime(), [], FusedTarget.save
     monkeypatch.setattr(
-        FusedTarget, "read_prompt", lambda t: alive.append(weakref.ref(t._cache)) or read(t)
+        FusedTarget, "save", lambda *a: copies.append(weakref.ref(saved := save(*a))) or saved
     )
-    out = bases.generate(engine, *pair, tiny.random_ids(1, 9), **OPTIONS)
+    outs = [bases.generate(runtime, base, None, tiny.random_ids(1, 9), **OPTIONS)]
     gc.collect()
-    assert alive[-1]() is not None
-    del out
+    assert copies[0]() is not None
+    if ending == "the cache goes":
+        outs.clear()
+    else:
+        bases.generate(runtime, base, None, tiny.random_ids(1, 9), **OPTIONS)
     gc.collect()
-    assert alive[-1]() is None
+    assert copies[0]() is None
 
 
 def test_a_half_precision_conversation_has_the_fp32_models_logits(pair):

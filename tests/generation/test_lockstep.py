@@ -5,7 +5,7 @@ import torch
 
 import mtp
 from mtp.draft.tree import TreeBuilder
-from mtp.engine.engine import Engine
+from mtp.engine.runtime import Runtime
 from mtp.target.runner import BaseRunner
 from tests import bases, reference, tiny
 from tests.generation.test_against_plain import Meddler, padded
@@ -14,15 +14,15 @@ LENGTHS = [5, 40, 9, 3]
 INPUTS = padded(LENGTHS)
 
 
-@pytest.mark.parametrize("engine", [Engine, bases.graphed_engine], ids=["eager", "graphs"])
-def test_rows_accept_what_they_would_alone(tmp_path, engine):
+@pytest.mark.parametrize("runtime", [Runtime, bases.graphed_runtime], ids=["eager", "graphs"])
+def test_rows_accept_what_they_would_alone(tmp_path, runtime):
     base, head, _ = tiny.ernie_with_head(tmp_path)
     head.set_draft_vocab(range(3, 6))
     options = {"max_new_tokens": 20, "suppress_tokens": [0, 1, 2, *range(6, tiny.VOCAB)]}
     options |= {"size": 3, "branches": False, "lookup": False}
-    together = bases.generate(engine(), base, head, **INPUTS, **options).stats
+    together = bases.generate(runtime(), base, head, **INPUTS, **options).stats
     alone = [
-        bases.generate(engine(), base, head, ids[None, -length:], **options).stats
+        bases.generate(runtime(), base, head, ids[None, -length:], **options).stats
         for ids, length in zip(INPUTS["input_ids"], LENGTHS, strict=True)
     ]
     assert len({stats.passes for stats in alone}) > 1
@@ -36,23 +36,17 @@ def test_the_head_drafts_from_the_true_text_after_wrong_forecasts(tmp_path, monk
     allowed, checked = torch.arange(3, 6), []
     head.set_draft_vocab(allowed)
 
-    def keep_rows(builder, rows, *arguments, init=TreeBuilder.__init__):
-        init(builder, rows, *arguments)
-        build = builder.build
+    def checked_build(builder, depths, build=TreeBuilder.build):
+        trees = build(builder, depths)
+        for row, tree in trees.items():
+            if len(tree) == 4:
+                text = torch.tensor(builder._rows[row].tokens)
+                hidden = base.model(text[None, :-1]).last_hidden_state[0]
+                drafts, _ = reference.drafts(tensors, text[1:], hidden, 3, allowed=allowed)
+                checked.append(list(tree[-1].branch) == drafts)
+        return trees
 
-        def checked_build(*arguments):
-            trees = build(*arguments)
-            for row, tree in zip(rows, trees, strict=True):
-                if len(tree) == 4:
-                    text = torch.tensor(row.last_tokens(1000))
-                    hidden = base.model(text[None, :-1]).last_hidden_state[0]
-                    drafts, _ = reference.drafts(tensors, text[1:], hidden, 3, allowed=allowed)
-                    checked.append(list(tree[-1].branch) == drafts)
-            return trees
-
-        builder.build = checked_build
-
-    monkeypatch.setattr(TreeBuilder, "__init__", keep_rows)
+    monkeypatch.setattr(TreeBuilder, "build", checked_build)
     options = {"max_new_tokens": 20, "suppress_tokens": [0, 1, 2, *range(6, tiny.VOCAB)]}
     options |= {"num_draft_tokens": 3, "lookup": False, "logits_processor": [Meddler()]}
     torch.manual_seed(0)
@@ -122,11 +116,11 @@ def test_drafts_share_the_samplers_noise(way, request):
     device = request.getfixturevalue("triton_device") if way == "triton" else "cpu"
     base, head = (module.to(device) for module in tiny.guessable_model())
     head.backend = "torch" if way == "graphs" else way
-    engine = bases.graphed_engine() if way == "graphs" else Engine()
+    runtime = bases.graphed_runtime() if way == "graphs" else Runtime()
     ids, options = tiny.random_ids(1, 5).to(device), {"do_sample": True, "top_k": 0}
     options["max_new_tokens"] = 16 if way == "triton" else 60
     torch.manual_seed(0)
-    out = bases.generate(engine, base, head, ids, 1, lookup=False, **options)
+    out = bases.generate(runtime, base, head, ids, 1, lookup=False, **options)
     torch.manual_seed(0)
     assert torch.equal(out.sequences, base.generate(ids, **options))
     likeliest = base(out.sequences).logits.softmax(-1).amax(-1).mean()
@@ -143,12 +137,12 @@ def test_rows_that_end_early_read_no_unwritten_memory(way, monkeypatch):
         return tensor.fill_(torch.nan) if tensor.ndim == 6 else tensor  # a cache
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
-    engine = bases.graphed_engine() if way == "graphs" else Engine()
+    runtime = bases.graphed_runtime() if way == "graphs" else Runtime()
     base = bases.on_target("general" if way == "general" else "fused", base)
     options = INPUTS | {"max_new_tokens": 30, "eos_token_id": list(range(3, 30)), "do_sample": True}
     for seed in range(4):
         torch.manual_seed(seed)
         expected = base.generate(**options, pad_token_id=0)
         torch.manual_seed(seed)
-        out = bases.generate(engine, base, head, size=3, **options, pad_token_id=0)
+        out = bases.generate(runtime, base, head, size=3, **options, pad_token_id=0)
         assert torch.equal(out.sequences, expected)

@@ -9,7 +9,9 @@ from torch import Tensor
 from transformers import LogitsProcessorList, StoppingCriteriaList
 from transformers.generation import logits_process, stopping_criteria
 
-from mtp.engine.noise import Noise
+from mtp.draft.constraint import Constraint
+from mtp.engine.sampler import best_tokens
+from mtp.generation.noise import Noise
 
 # These keep no state and treat rows apart, so calling them early or for one row changes nothing.
 PENALTIES = (
@@ -27,7 +29,7 @@ _CRITERIA_FOR_ANY_DEVICE = (
 )
 
 
-class Sequences:
+class Texts:
     """Chooses each token from the base's logits alone, for all rows at once.
 
     Drafts only decide which logits are at hand. Processors, criteria and the random generator
@@ -46,6 +48,7 @@ class Sequences:
         self.processors, self._criteria, self.device = processors, criteria, ids.device
         self.samples, self.noise = bool(config.do_sample), Noise(ids.device)
         self._default = torch.get_default_device()
+        self.prompt_length = ids.shape[1]
         self.has_ended = [False] * len(ids)
         self._max_length: int = criteria.max_length or sys.maxsize
         self.pause_at = sys.maxsize  # a length at which drafting must hand over to plain decoding
@@ -78,6 +81,10 @@ class Sequences:
     @property
     def may_pause(self) -> bool:
         return self.pause_at < self._max_length
+
+    def constraint(self) -> Constraint | None:
+        """Return a row's own view of a grammar among the processors, for its drafts to follow."""
+        return None
 
     def on_host(self) -> AbstractContextManager[Any]:
         """Our tables belong on the CPU, whatever `torch.set_default_device` was given."""
@@ -117,10 +124,3 @@ def _first_length_to_ask(rule: Any) -> int:
     if type(rule) is stopping_criteria.MaxLengthCriteria:
         return min(rule.max_length, rule.max_position_embeddings or sys.maxsize)
     return sys.maxsize if type(rule) is stopping_criteria.EosTokenCriteria else 0
-
-
-def best_tokens(scores: Tensor) -> Tensor:
-    """Return `scores.argmax(-1)`. On a CPU, NumPy's is over ten times as fast as torch's."""
-    if scores.is_cpu and scores.dtype == torch.float32:
-        return torch.from_numpy(scores.numpy().argmax(-1))
-    return scores.argmax(-1)

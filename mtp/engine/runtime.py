@@ -1,0 +1,112 @@
+"""What outlasts an engine: one base's checks, graphs, measured costs and acceptance."""
+
+import math
+import warnings
+import weakref
+from collections.abc import Hashable
+from weakref import WeakKeyDictionary
+
+from transformers import Cache, PreTrainedModel
+
+from mtp.block.graphs import Capture, GraphPool
+from mtp.draft.budget import Budget
+from mtp.draft.calibration import Calibration
+from mtp.draft.costs import PassCosts
+from mtp.draft.proposer import HeadProposer
+from mtp.engine.prefix_cache import PrefixCache
+from mtp.head.module import Head
+from mtp.target.interface import Target
+from mtp.target.selection import Targets
+from mtp_kernels.backend import Path
+
+_CPU_SIZES = range(16)
+_GPU_SIZES = (0, 1, 3, 7, 15, 31, 63)  # With the root, the widths that have graphs.
+# What a draft adds to a pass over one row, until it has been measured.
+_CPU_COST_PER_DRAFT, _GPU_COST_PER_DRAFT = 0.08, 0.01
+_LEAST_GUESSES = 96
+# Of the recorded rate. That is over all positions, and a round mostly starts after a hard one.
+_FAR_LESS = 0.4
+
+
+class Statistics:
+    """What decoding with one base and one head, or none, has measured."""
+
+    def __init__(self) -> None:
+        self.greedy, self.sampled = Calibration(), Calibration()
+        self.guesses = self.right_guesses = 0  # the head's first, in greedy decoding
+        self.proposers = GraphPool[HeadProposer]()
+        self._has_warned = False
+        self._costs: dict[Hashable, PassCosts] = {}
+        self._budgets: dict[Hashable, Budget] = {}
+
+    def budget(self, target: Target, is_cpu: bool, rows: int) -> Budget:
+        """Return the budget for passes over about this many rows."""
+        rows = 1 << (rows - 1).bit_length()
+        sizes = target.sizes or (_CPU_SIZES if is_cpu else _GPU_SIZES)
+        key, pools_rows = (target.name, sizes, rows), target.skips_padding
+        if key not in self._budgets:
+            width = 1 if pools_rows else rows  # Then all batches measure the same costs.
+            per_draft = (_CPU_COST_PER_DRAFT if is_cpu else _GPU_COST_PER_DRAFT) * width**0.5
+            costs = PassCosts(sizes, min(per_draft, 0.9))
+            costs = self._costs.setdefault((target.name, sizes, width), costs)
+            self._budgets[key] = Budget(costs, pools_rows, rows)
+        return self._budgets[key]
+
+    def review(self, recorded: float) -> None:
+        """Warn once if the head does far worse than it did when it was trained."""
+        is_poor = self.right_guesses < _FAR_LESS * recorded * self.guesses
+        if is_poor and self.guesses >= _LEAST_GUESSES and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"The head's first guess is right {self.right_guesses / self.guesses:.0%} of the "
+                f"time here, against {recorded:.0%} when it was trained. The text is unaffected. "
+                "To adapt it, run `mtp train MODEL --init HEAD --data YOUR_PROMPTS --out DIR`.",
+                stacklevel=1,
+            )
+
+
+class Runtime:
+    """Holds neither its base, nor any head or cache, so those are freed when they are dropped.
+
+    Threads may share one.
+    """
+
+    def __init__(
+        self, path: Path | None = None, capture: Capture | None = None, takes_bf16: bool = False
+    ) -> None:
+        """The arguments are those of `Targets`."""
+        self.targets, self.capture = Targets(path, capture, takes_bf16), capture
+        self._with_heads: WeakKeyDictionary[Head, Statistics] = WeakKeyDictionary()
+        self._headless = Statistics()
+        self._conversations: WeakKeyDictionary[Cache, PrefixCache] = WeakKeyDictionary()
+        self._latest: weakref.ref[PrefixCache] | None = None
+
+    def obstacle(self, base: PreTrainedModel) -> str | None:
+        """Say why the fused target doesn't apply to the base, or return None if it does."""
+        return self.targets.obstacle(base)
+
+    def statistics(self, head: Head | None) -> Statistics:
+        if head is None:
+            return self._headless
+        return self._with_heads.get(head) or self._with_heads.setdefault(head, Statistics())
+
+    def conversation(self, cache: Cache | None) -> PrefixCache | None:
+        """Take what the call that last filled a caller's cache left with it."""
+        return None if cache is None else self._conversations.pop(cache, None)
+
+    def new_conversation(self, cache: Cache) -> PrefixCache:
+        """Only the latest may copy the base's keys and values, as a caller may hold many caches."""
+        if latest := self._latest and self._latest():
+            latest.drop_keys()
+        prefixes = self._conversations[cache] = PrefixCache(math.inf)
+        self._latest = weakref.ref(prefixes)
+        return prefixes
+
+
+# `mtp.generate(base, None)` gives us no object of ours to keep a runtime on, and the base must stay
+# as it is. An entry goes when its base does, and affects only speed.
+_RUNTIMES: WeakKeyDictionary[PreTrainedModel, Runtime] = WeakKeyDictionary()
+
+
+def runtime_for(base: PreTrainedModel) -> Runtime:
+    return _RUNTIMES.get(base) or _RUNTIMES.setdefault(base, Runtime())

@@ -1,0 +1,161 @@
+"""Which requests run, on what, whose turn it is, and how much of the prompts a pass reads."""
+
+from collections import deque
+from dataclasses import replace
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from mtp.block.graphs import capture_for
+from mtp.draft.lookup import Lookup
+from mtp.draft.proposer import HeadProposer
+from mtp.draft.step import FusedStep, path_of
+from mtp.draft.tree import Drafting
+from mtp.engine.batch import Batch
+from mtp.engine.prefix_cache import PrefixCache
+from mtp.engine.request import Request
+from mtp.engine.reuse import Reuse
+from mtp.engine.runtime import Runtime
+from mtp.target.interface import Target
+from mtp.target.runner import input_device
+
+# Tokens of prompts in a pass: for one call, and for a server, whose next request waits for the
+# pass. On a CPU, the first is few enough for the activations to stay in its caches.
+_CPU_CHUNKS, _GPU_CHUNKS = (384, 48), (4096, 1024)
+# For each prompt beside decoding on a CPU. A pass then takes about twice as long as without it.
+_SHARE = 8
+_FEWEST_PADDED = 16
+
+
+class Scheduler:
+    """Requests start in the order of their coming. Batches take turns, a pass each.
+
+    All that the fused target takes are one batch. On the general target, each request is its own.
+    """
+
+    def __init__(
+        self,
+        base: PreTrainedModel,
+        drafting: Drafting,
+        runtime: Runtime,
+        prefix_cache: PrefixCache | None,
+        max_sequences: int | None,
+    ) -> None:
+        self._base, self._drafting, self._targets = base, drafting, runtime.targets
+        self._statistics, self._capture = runtime.statistics(drafting.head), runtime.capture
+        self._head = drafting.head if drafting.size != 0 else None
+        self._head_weights = self._head and self._head.draft_weights()
+        self._reuse = Reuse(base, runtime, prefix_cache, self._head_weights)
+        chunks = _CPU_CHUNKS if input_device(base).type == "cpu" else _GPU_CHUNKS
+        self.max_sequences, self._chunk = max_sequences, chunks[max_sequences is not None]
+        self.waiting: deque[Request] = deque()
+        self._batches: deque[Batch] = deque()
+
+    @property
+    def running(self) -> int:
+        return sum(len(batch.sequences) for batch in self._batches)
+
+    def start_waiting(self) -> list[Request]:
+        """Start the requests that there is room for. Return those that fail to."""
+        failed = []
+        while self.waiting:
+            wanted = self.running + len(self.waiting[0].prompt.mask)
+            if wanted > (self.max_sequences or wanted):
+                break
+            request = self.waiting.popleft()
+            try:
+                self._start(request)
+            except Exception as error:
+                request.error = error
+                self.remove(request)
+                failed.append(request)
+        return failed
+
+    def next_batch(self) -> Batch | None:
+        for _ in range(len(self._batches)):
+            self._batches.rotate(-1)
+            if self._batches[-1].requests:
+                return self._batches[-1]
+        return None
+
+    def chunks(self, target: Target, is_decoding: bool) -> dict[int, int]:
+        """Return how many tokens of which rows' prompts the next pass reads."""
+        unread, most = target.unread(), self._chunk
+        if not (unread and target.skips_padding):
+            return {row: max(most // len(unread), _FEWEST_PADDED) for row in unread}
+        left, chunks = min(_SHARE * len(unread), most) if is_decoding else most, {}
+        # A short prompt is read whole and first, so that it doesn't wait for a long one.
+        for row in sorted(unread, key=lambda row: unread[row] > most):
+            if left > 0:
+                chunks[row] = unread[row] if unread[row] <= most else left
+                left -= chunks[row]
+        return {next(iter(unread)): _SHARE} | chunks  # The oldest always gets on.
+
+    def end_closed(self) -> list[Request]:
+        """Let go of the requests that need no more passes, and return them."""
+        closed = [r for batch in self._batches for r in batch.requests if not r.is_open]
+        for request in closed:
+            self.remove(request)
+        return closed
+
+    def remove(self, request: Request) -> None:
+        request.is_finished = True
+        if request in self.waiting:
+            self.waiting.remove(request)
+        if (batch := next((b for b in self._batches if request in b.requests), None)) is None:
+            return
+        if request.error is None and request.gained:
+            self._reuse.store(request, batch)
+        rows = batch.requests.pop(request)
+        batch.target.free(rows)
+        for row in rows:
+            del batch.sequences[row]
+        if self._head is not None and self._head.config.acceptance:
+            self._statistics.review(self._head.config.acceptance[0])
+        # A server's stays ready. But many rows hold much memory, and a CPU's are soon made again.
+        is_cheap = batch.highest_row > 0 and batch.target.skips_padding
+        stays = self.max_sequences and batch.target.name == "fused" and not is_cheap
+        if not (batch.requests or stays):
+            self._batches.remove(batch)
+            self._targets.close(batch.target)
+            if batch.proposer and batch.proposer.guesses_at_once:
+                self._statistics.proposers.put(batch.proposer.key, batch.proposer)
+
+    def fail(self, batch: Batch, error: Exception) -> list[Request]:
+        """End all of a batch whose target is in an unknown state."""
+        self._batches.remove(batch)
+        for request in batch.requests:
+            request.error, request.is_finished = error, True
+        return list(batch.requests)
+
+    def _start(self, request: Request) -> None:
+        shared = next((batch for batch in self._batches if batch.target.name == "fused"), None)
+        target, request.stats.target_reason = self._targets.open(
+            self._base, request.prompt, request.room, shared.target if shared else None
+        )
+        request.stats.target = target.name
+        is_shared = shared and target is shared.target
+        batch = shared if shared and is_shared else Batch(target, self._proposer(request))
+        request.start(self._base.config.get_text_config().vocab_size)
+        prompt = self._reuse.find(request, batch)
+        prompt = prompt if self.max_sequences is None else replace(prompt, chunk=self._chunk)
+        batch.requests[request] = rows = target.add(prompt, request.room)
+        batch.sequences |= zip(rows, request.sequences, strict=True)
+        batch.highest_row = max(batch.highest_row, *rows)
+        if not is_shared:
+            self._batches.append(batch)
+        statistics = self._statistics
+        for row, sequence in zip(rows, request.sequences, strict=True):
+            is_sampled = sequence.guide.temperature > 0
+            sequence.calibration = statistics.sampled if is_sampled else statistics.greedy
+            sequence.lookup = Lookup() if self._drafting.lookup else None
+            self._reuse.restore(batch, row)
+
+    def _proposer(self, request: Request) -> HeadProposer | None:
+        if (head := self._head) is None:
+            return None
+        is_unsafe = head.backend == "auto" and self._targets.has_failed
+        path = "torch" if is_unsafe else path_of(head)
+        key: Any = self._head_weights, path, len(request.prompt.mask)
+        capture = self._capture or capture_for(head.output.device)
+        return self._statistics.proposers.take(key) or HeadProposer(FusedStep(*key), capture, key)
