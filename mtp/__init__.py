@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from mtp.draft.drafter import Drafter
     from mtp.generation.api import decoder, generate
     from mtp.generation.override import enable
+    from mtp.grammar.grammar import Grammar
     from mtp.head.config import HeadConfig
     from mtp.head.module import Head
     from mtp.head.vocabulary import count_draft_vocab
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CheckpointError",
     "Drafter",
+    "Grammar",
     "Head",
     "HeadConfig",
     "count_draft_vocab",
@@ -31,6 +33,7 @@ __all__ = [
 # Imported on first use, so that `mtp --help` doesn't wait for torch.
 _MODULES = {
     "Drafter": "mtp.draft.drafter",
+    "Grammar": "mtp.grammar.grammar",
     "Head": "mtp.head.module",
     "HeadConfig": "mtp.head.config",
     "count_draft_vocab": "mtp.head.vocabulary",
