@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from rich.console import Console
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase
 
 from mtp.checkpoint.gguf_names import names_a_gguf
 from mtp.cli.models import Models
@@ -22,6 +22,8 @@ from mtp.draft.step import describe_step
 from mtp.engine.stats import Stats
 from mtp.evaluate.text import describe_target, printable
 from mtp.generation.api import Output, generate
+from mtp.grammar.grammar import Grammar
+from mtp.grammar.schema import Schema
 from mtp.head.module import Head
 from mtp.target.runner import context_length, input_device
 
@@ -104,7 +106,13 @@ def describe_drafting(
 class Answer:
     """The text or the JSON goes to standard output, and everything else to standard error."""
 
-    def __init__(self, models: Models, prompt: str, arguments: argparse.Namespace) -> None:
+    def __init__(
+        self,
+        models: Models,
+        prompt: str,
+        arguments: argparse.Namespace,
+        schema: Schema | None = None,
+    ) -> None:
         base, tokenizer = models.ours, models.tokenizer
         self._models, self._tokenizer, self._arguments = models, tokenizer, arguments
         messages = _turns(tokenizer, prompt, arguments.system, arguments.raw)
@@ -123,6 +131,13 @@ class Answer:
         }
         if arguments.stop:
             self._options["stop_strings"] = arguments.stop
+        self._grammar = None
+        if schema is not None:
+            ends = base.generation_config.eos_token_id
+            ends = [ends] if isinstance(ends, int) else ends or []
+            self._grammar = Grammar(tokenizer, schema, end_token_ids=ends)
+            self._options["logits_processor"] = LogitsProcessorList([self._grammar])
+            self._options["eos_token_id"] = ends or tokenizer.eos_token_id
         self._seed = secrets.randbits(32) if arguments.seed is None else arguments.seed
         self._notes = notes_console(quiet=arguments.json)
 
@@ -130,6 +145,12 @@ class Answer:
         self._models.warm_up()
         plain = self._plain(head) if self._arguments.compare else None
         ours = self._ours(head)
+        if self._grammar and not self._grammar.constraint().is_complete(ours["token_ids"]):
+            warnings.warn(
+                "The JSON is cut short. Raise --max-new-tokens, or bound the schema with "
+                "maxLength and maxItems.",
+                stacklevel=1,
+            )
         is_equal = plain is None or ours["token_ids"] == plain["token_ids"]
         if self._arguments.json:
             run: dict[str, Any] = {"format_version": _FORMAT_VERSION}

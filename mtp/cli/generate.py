@@ -16,6 +16,7 @@ from mtp.cli.options import (
     add_sampling_options,
     generate_options,
 )
+from mtp.grammar.schema import read_schema
 from mtp.limits import MAX_TEXT_CHARACTERS
 
 _CHUNK_BYTES = 2**20
@@ -35,6 +36,7 @@ def add_parser(commands: Commands) -> None:
     add("--system", metavar="TEXT", help="a system prompt")
     add_completion_options(parser, max_new_tokens=256)
     add("--stop", type=_stop, action="append", metavar="TEXT", help="end after TEXT; repeatable")
+    add("--json-schema", metavar="SCHEMA", help="answer in JSON that fits it: a file, or the JSON")
     add_drafting_options(parser)
     add("--compare", action="store_true", help="decode plainly too, and compare text and speed")
     add("--json", action="store_true", help="print one JSON object")
@@ -51,6 +53,7 @@ def _stop(text: str) -> str:
 def run(arguments: argparse.Namespace) -> None:
     generate_options(arguments)  # Flags that conflict are named before the model loads.
     prompt = _prompt(arguments.prompt)
+    schema = None if arguments.json_schema is None else read_schema(arguments.json_schema)
 
     from mtp.cli.answer import Answer
     from mtp.cli.head import head_if_any, suggest_training
@@ -64,7 +67,7 @@ def run(arguments: argparse.Namespace) -> None:
             "with --system, or pipe them together: { echo PROMPT; cat FILE; } | mtp generate MODEL",
             stacklevel=1,
         )
-    answer = Answer(models, prompt, arguments)
+    answer = Answer(models, prompt, arguments, schema)
     if (head := head_if_any(models.ours, arguments.head, arguments.backend)) is None:
         suggest_training(arguments)
     answer.show(head)
