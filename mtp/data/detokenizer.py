@@ -1,5 +1,7 @@
 """Turning tokens into text as they come."""
 
+from typing import Any
+
 from tokenizers.decoders import DecodeStream
 from transformers import PreTrainedTokenizerBase
 
@@ -17,7 +19,7 @@ class Detokenizer:
         self, tokenizer: PreTrainedTokenizerBase, skip_special_tokens: bool = True
     ) -> None:
         self._tokenizer, self._skips = tokenizer, skip_special_tokens
-        self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        self._backend: Any = getattr(tokenizer, "backend_tokenizer", None)
         self._stream = DecodeStream(skip_special_tokens=skip_special_tokens)
         # The tokens of the last piece, on which the next one's spacing depends, and those since.
         self._last: list[int] = []

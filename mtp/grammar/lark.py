@@ -48,22 +48,25 @@ class Rules:
         return name
 
     def literal(self, text: str) -> str:
-        return " ".join(self._pieces(text))
+        return " ".join(self._special(p) or _quoted(p) for p in _MARKER.split(text) if p)
 
     def until(self, text: str) -> str:
-        """Any text, and then `text`."""
-        first, *rest = self._pieces(text)
-        if first.startswith('"'):
-            return " ".join([self.rule(f"{TEXT}? {first}", is_lazy=True), *rest])
-        return " ".join([f"{TEXT}?", first, *rest])  # No text matches a special token.
+        """Any text, and then `text`, whose first marker ends the free part."""
+        lead, marker, rest = [*_MARKER.split(text, maxsplit=1), "", ""][:3]
+        if token := self._special(marker):  # No text matches a special token.
+            free = self.terminal(f"{TEXT}? {_quoted(lead)}") if lead else f"{TEXT}?"
+            return f"{free} {token} {self.literal(rest)}"
+        free = self.rule(f"{TEXT}? {_quoted(lead + marker)}", is_lazy=True)
+        return f"{free} {self.literal(rest)}"
 
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._rules])
 
-    def _pieces(self, text: str) -> list[str]:
-        pieces = []
-        for piece in filter(None, _MARKER.split(text)):
-            token = self._tokenizer.backend_tokenizer.token_to_id(piece)
-            is_special = token is not None and self._vocabulary.is_special_token(token)
-            pieces.append(f"<[{token}]>" if is_special else json.dumps(piece, ensure_ascii=False))
-        return pieces
+    def _special(self, text: str) -> str | None:
+        token = self._tokenizer.backend_tokenizer.token_to_id(text)
+        is_special = token is not None and self._vocabulary.is_special_token(token)
+        return f"<[{token}]>" if is_special else None
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

@@ -1,7 +1,7 @@
 """llguidance's view of a tokenizer, built once for each."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from transformers import PreTrainedTokenizerBase
@@ -26,7 +26,7 @@ def vocabulary_of(tokenizer: PreTrainedTokenizerBase, end_tokens: Iterable[int])
     return built[key]
 
 
-def _build(tokenizer: PreTrainedTokenizerBase, ends: list[int]) -> "LLTokenizer":
+def _build(tokenizer: Any, ends: list[int]) -> "LLTokenizer":
     from llguidance import LLTokenizer, TokenizerWrapper
     from llguidance.hf import from_tokenizer
 

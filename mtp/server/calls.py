@@ -65,7 +65,8 @@ def calls_rule(
     if is_bare:  # Nothing marks such a call, so only an answer's start can be one.
         prose = rules.terminal(f"{TEXT} & ~({rules.literal(opening)} {TEXT}?)")
         return f"{prose} | {rules.literal(opening)} {rest}"
-    return f"{TEXT} | {rules.until(opening)} {rest}"
+    openings = [rules.until(before + head) for before in (form.before, *form.also_before)]
+    return f"{TEXT} | ({' | '.join(openings)}) {rest}"
 
 
 def _bare_call(call: str, name: str, schema: Arguments) -> str:

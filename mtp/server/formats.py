@@ -13,6 +13,7 @@ class CallFormat:
     # To force them: one call, with $name and $arguments, and the text around and between calls.
     call: str | None
     before: str = ""
+    also_before: tuple[str, ...] = ()
     between: str | None = "\n"  # None where an answer holds one call at most.
     after: str = ""
     # One argument, with $key and $value, where they are not a JSON object.
@@ -89,9 +90,10 @@ CALL_FORMATS = {
     ),
     "Granite 3": CallFormat(
         signs=("<|tool_call|>", "<|start_of_role|>"),
-        field={"open": "<|tool_call|>"} | _LISTED,
+        field={"open": ["<|tool_call|>", "<tool_call>"]} | _LISTED,
         call=_OBJECT,
         before="<|tool_call|>[",
+        also_before=("<tool_call>[",),  # What Granite 3.1 writes, though its prompt says otherwise.
         between=", ",
         after="]",
     ),

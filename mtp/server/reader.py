@@ -63,7 +63,8 @@ class Reader:
     def __init__(
         self, template: dict[str, Any], prefix: str, functions: Mapping[str, Any], markup: Markup
     ) -> None:
-        fields = dict(template["fields"])
+        # An answer may be cut before any field.
+        fields = {name: field | {"optional": True} for name, field in template["fields"].items()}
         calls = fields.pop("tool_calls", None)
         if calls and functions:
             fields["tool_calls"] = _as_written(calls)
@@ -127,7 +128,10 @@ class Reader:
         if is_tagged and not text.endswith(tuple(_literals(field, "close")) or ""):
             return  # It was cut, and its tags would parse all the same.
         template = {"start_anchor_pattern": r"\A", "fields": {"tool_calls": field}}
-        for found in parse_response(text, template, prefix="")["tool_calls"]:
+        # Given tools, the parser mends a quoted number. `_typed` also follows references.
+        tools: Any = [{"name": n, "parameters": schema} for n, schema in self._functions.items()]
+        parsed = parse_response(text, template, prefix="", tools=None if is_tagged else tools)
+        for found in parsed["tool_calls"]:
             for call in found if isinstance(found, list) else [found]:
                 name, arguments = call["function"]["name"], call["function"]["arguments"]
                 arguments = json.loads(arguments) if isinstance(arguments, str) else arguments

@@ -44,7 +44,10 @@ FORCIBLE = [family for family in SAMPLES if family != "gemma"]
 ROLES = {"granite": "<|start_of_role|>", "llama": "<|start_header_id|>"}
 SPECIAL = ["<|tool_call|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|python_tag|>"]
 ADDED = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<arg_key>", "</arg_value>"]
-ADDED += [wide(f"<|tool_{name}|>") for name in ("calls_begin", "call_begin", "sep", "call_end")]
+ADDED += [
+    "</parameter>",
+    *(wide(f"<|tool_{name}|>") for name in ("calls_begin", "call_begin", "sep", "call_end")),
+]
 
 
 def tool(name, parameters=None, **more):
@@ -126,6 +129,15 @@ def test_a_malformed_call_spoils_no_other(speak, body):
     ]
 
 
+def test_granite_also_spells_its_marker_out(speak):
+    dialect, tokenizer = speak("granite", "text")
+    text = f'<tool_call>[{{"arguments": {ARGUMENTS}, "name": "get_w"}}]'
+    assert read(dialect, text) == [CALL]
+    grammar = dialect.grammar("", TOOLS, "auto", None, False)
+    assert takes(grammar, tokenizer, f"So <tool_call>[{OBJECT}]")
+    assert not takes(grammar, tokenizer, f"So <tool_call>[{OBJECT}, {OBJECT}]")
+
+
 def test_plain_text_is_exact_and_streams(speak):
     dialect, _ = speak("llama")
     text = ' a < b, <think> and {"name": "x", "parameters": {}} <tur \n'
@@ -160,7 +172,7 @@ def test_tagged_values_take_their_schemas_types(speak):
 
 def test_choosing_a_dialect(speak):
     by_type, _ = speak(None, model_type="qwen2")
-    assert read(by_type, HERMES) == [CALL]
+    assert read(by_type, HERMES) == read(by_type, HERMES.replace("3", '"3"')) == [CALL]
     assert read(speak("qwen3.5", model_type="qwen3_moe")[0], QWEN) == [CALL]
     assert not speak(None)[0].takes_tools
     tokenizer = merging_tokenizer()
@@ -211,6 +223,15 @@ def test_grammars_take_the_familys_own_text(speak, family, markers):
         grammar = dialect.grammar("", *request)
         taken = [takes(grammar, tokenizer, t) for t in (text, wrong, "Hello", person)]
         assert taken == expected, request[1:]
+
+
+@pytest.mark.parametrize("markers", ["tokens", "text"])
+@pytest.mark.parametrize("family", ["qwen3.5", "glm"])
+def test_a_forced_string_between_tags_may_have_lines(speak, family, markers):
+    dialect, tokenizer = speak(family, markers)
+    text = SAMPLES[family].replace("Paris", 'a\n  "b" <c>\n')
+    assert takes(dialect.grammar("", TOOLS, "required"), tokenizer, text)
+    assert json.loads(read(dialect, text)[0].arguments_json)["city"] == 'a\n  "b" <c>\n'
 
 
 @pytest.mark.parametrize("family", FORCIBLE)
