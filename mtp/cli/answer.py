@@ -148,7 +148,7 @@ class Answer:
         if self._grammar and not self._grammar.constraint().is_complete(ours["token_ids"]):
             warnings.warn(
                 "The JSON is cut short. Raise --max-new-tokens, or bound the schema with "
-                "maxLength and maxItems.",
+                "maxLength, maxItems and maximum.",
                 stacklevel=1,
             )
         is_equal = plain is None or ours["token_ids"] == plain["token_ids"]
