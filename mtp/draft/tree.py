@@ -206,22 +206,24 @@ class TreeBuilder:
             steps = self._beam_depth(nodes) if proposer.guesses_at_once else 1
             width = _LEVEL_WIDTH if self._drafting.branches else 1
             rows = {node.row: self._rows[node.row] for node in nodes}
-            proposer.start(rows, self._sampling(), steps, width)
+            proposer.start(
+                rows, self._sampling({n: row.guide for n, row in rows.items()}), steps, width
+            )
         self._budget.record_step((time.perf_counter() - start - self._noise_seconds) / steps)
         self._noise_seconds = 0.0
 
-    def _sampling(self) -> DraftSampling:
+    def _sampling(self, guides: dict[int, Guide]) -> DraftSampling:
         """Have the head rank tokens as the coming draws will."""
-        temperatures = [row.guide.temperature for row in self._rows.values()]
+        temperatures = [guide.temperature for guide in guides.values()]
         if not any(temperatures):
             return DraftSampling(GUESSES)
         hottest = max(temperature or 1 for temperature in temperatures)
         # Each value is a graph to capture, and its last digits don't matter to a guess.
         rounded = float(f"{max(hottest, _LEAST_TEMPERATURE):.1e}")
-        return DraftSampling(GUESSES, rounded, partial(self._gumbel_noise, hottest))
+        return DraftSampling(GUESSES, rounded, partial(self._gumbel_noise, guides, hottest))
 
-    def _gumbel_noise(self, hottest: float, depth: int) -> Tensor:
-        head, guides = self._drafting.head, {n: row.guide for n, row in self._rows.items()}
+    def _gumbel_noise(self, guides: dict[int, Guide], hottest: float, depth: int) -> Tensor:
+        head = self._drafting.head
         assert head is not None
         assert self._proposer is not None
         start, device, token_ids = time.perf_counter(), head.output.device, head.draft_vocab

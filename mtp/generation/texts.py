@@ -12,6 +12,7 @@ from transformers.generation import logits_process, stopping_criteria
 from mtp.draft.constraint import Constraint
 from mtp.engine.sampler import best_tokens
 from mtp.generation.noise import Noise
+from mtp.grammar.grammar import Grammar
 
 # These keep no state and treat rows apart, so calling them early or for one row changes nothing.
 PENALTIES = (
@@ -84,7 +85,7 @@ class Texts:
 
     def constraint(self) -> Constraint | None:
         """Return a row's own view of a grammar among the processors, for its drafts to follow."""
-        return None
+        return next((p.constraint() for p in self.processors if isinstance(p, Grammar)), None)
 
     def on_host(self) -> AbstractContextManager[Any]:
         """Our tables belong on the CPU, whatever `torch.set_default_device` was given."""

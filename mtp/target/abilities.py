@@ -21,7 +21,7 @@ from mtp.target.view import eager_view
 from mtp_kernels.compact import stored
 
 # Their layers treat all rows alike, unless a hook says otherwise.
-_ROW_BLIND = (*LIBRARIES, "accelerate.", "bitsandbytes.", "peft.")
+_ROW_BLIND = (*LIBRARIES, "accelerate.", "bitsandbytes.", "mtp.model.", "peft.")
 _REMEMBERED = 16
 
 

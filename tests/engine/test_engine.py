@@ -79,7 +79,8 @@ def test_each_request_gets_the_text_that_it_gets_alone(name, runtime, seed):
     rng, (base, head) = random.Random(seed), model(name)
     drafting = Drafting(head, rng.choice([None, 4]))
     engine = Engine(base, drafting, PrefixCache(), rng.choice([3, 5]), runtime())
-    texts, cases, reported = [ids(70, 1), ids(20, 2), []], {}, set()
+    texts, cases, reported = [ids(70, 1), ids(70, 1), ids(20, 2), []], {}, set()
+    finish(engine, ask(texts[0]))
     while len(cases) < 10 or engine.has_work:
         if len(cases) < 10 and rng.random() < 0.4:
             prompt = rng.choice(texts)[:150] + ids(rng.choice([1, 3, 60]), len(cases))
@@ -111,7 +112,7 @@ def test_company_changes_neither_a_bit_nor_what_a_sequence_accepts():
 
     def run(together):
         engine = Engine(
-            base, Drafting(head, 3, branches=False), None, 4 if together else 1, Runtime()
+            base, Drafting(head, 3, False, False), None, 4 if together else 1, Runtime()
         )
         requests = [ask(ids(n, n), max_tokens=24, logprobs=3) for n in (5, 200, 30, 90, 2)]
         return [(r.samplers[0].logprobs, r.stats.passes) for r in finish(engine, *requests)]
