@@ -1,24 +1,22 @@
-"""`mtp serve` beside the same decoding in a process of one's own, and beside the plain server.
+"""`mtp serve` beside the same decoding in a process of one's own, and beside llama-server.
 
-    python -m bench.served MODEL --prompts question.jsonl --sample 24 --max-new-tokens 128
-
-The sides take turns at each prompt, in rotating order. A side's time runs from messages to text.
+Every request goes through OpenAI's client, and its time runs from messages to text.
 """
 
 import argparse
-import os
-import socket
-import subprocess
+import shutil
+import statistics
 import sys
-import tempfile
 import time
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from openai import OpenAI
+import torch
 
 import mtp
 from bench import hardware
+from bench.llama_cpp_build import check_build
+from bench.serve_process import Answer, serving
 from mtp.cli.head import head_if_any
 from mtp.cli.models import Models, prepare
 from mtp.cli.options import (
@@ -29,115 +27,185 @@ from mtp.cli.options import (
 )
 from mtp.evaluate.prompts import read_prompts, sample
 
-HOST = "127.0.0.1"
-REFERENCE = "In process"
+SYSTEM_TOKENS, SLOT_TOKENS = 1500, 2048
+SAMPLING = {"temperature": 0.7, "top_k": 40, "top_p": 0.95, "min_p": 0.05}  # as llama.cpp narrows
+PEER_SETTINGS = ("-fa on", "-fa off")
+PERSON = {
+    "name": {"type": "string", "maxLength": 40},
+    "born": {"type": "integer", "minimum": 1000, "maximum": 2000},
+    "country": {"type": "string", "maxLength": 40},
+    "known_for": {"type": "string", "maxLength": 120},
+}
+PEOPLE = ("Ada Lovelace", "Isaac Newton", "Marie Curie", "Galileo", "Jane Austen", "Mozart")
 
 
-@contextmanager
-def server(*words):
-    with socket.create_server((HOST, 0)) as listener:
-        port = listener.getsockname()[1]
-    command = [sys.executable, "-m", *words, "--host", HOST, "--port", str(port)]
-    environment = os.environ | {"HF_HUB_DISABLE_UPDATE_CHECK": "1"}
-    with (
-        tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(command, stdout=log, stderr=log, env=environment) as process,
-    ):
-        try:
-            while not is_listening(port):
-                if process.poll() is not None:
-                    log.seek(0)
-                    sys.exit(f"{words[0]} ended early:\n{log.read()}")
-                time.sleep(0.2)
-            with OpenAI(base_url=f"http://{HOST}:{port}/v1", api_key="unused") as client:
-                yield client, client.models.list().data[0].id
-        finally:
-            process.terminate()
+def user(text):
+    return [{"role": "user", "content": text}]
 
 
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex((HOST, port)) == 0
+def rate(answers):
+    return sum(answer.tokens for answer in answers) / sum(answer.seconds for answer in answers)
 
 
-def in_process(models, messages, limit):
-    """Return the text and the number of its tokens, as every side does."""
-    base, tokenizer = models.ours, models.tokenizer
-    inputs = tokenizer.apply_chat_template(
-        messages, add_generation_prompt=True, return_tensors="pt"
-    )
-    ids = base.generate(**inputs.to(base.device), max_new_tokens=limit, do_sample=False)
-    new = ids[0, inputs["input_ids"].shape[1] :]
-    return tokenizer.decode(new, skip_special_tokens=True), len(new)
+def table(heading, rows):
+    print(f"\n| {heading} |\n" + "|---" * (heading.count("|") + 1) + "|")
+    print(*("| " + " | ".join(map(str, row)) + " |" for row in rows), sep="\n", flush=True)
 
 
-def whole(client, name, messages, limit):
-    request = {"model": name, "messages": messages, "max_tokens": limit, "temperature": 0}
-    reply = client.chat.completions.create(**request)
-    return reply.choices[0].message.content, reply.usage.completion_tokens
+class Bench:
+    def __init__(self, arguments, ours, models):
+        self._arguments, self._ours, self._models = arguments, ours, models
+        self._limit, self._prompts = arguments.max_new_tokens, read_prompts(arguments.prompts)
+        self._asked = [list(prompt.messages) for prompt in sample(self._prompts, arguments.sample)]
 
+    def one(self):
+        """The sides take turns at each prompt, in rotating order."""
+        sides = {"In process": self._in_process, "Streamed": self._ours.ask}
+        sides["Whole answers"] = partial(self._ours.ask, stream=False)
+        runs, names = {name: [] for name in sides}, list(sides)
+        for turn, messages in enumerate([user("Describe a harbour."), *self._asked]):
+            for name in names[turn % 3 :] + names[: turn % 3]:
+                self._ours.forget()
+                time.sleep(0.1)  # The other side's threads spin for a while.
+                runs[name] += [sides[name](messages, self._limit)][:turn]
+        rows, own = [], runs["In process"]
+        for name, answers in runs.items():
+            equal = sum(a[:2] == b[:2] for a, b in zip(answers, own, strict=True))
+            share = f"{rate(answers) / rate(own):.0%}"
+            rows.append((name, f"{rate(answers):.1f}", share, f"{equal} of {len(own)}"))
+        table("One client | Tokens/s | Of the speed in process | Equal texts", rows)
 
-def streamed(client, name, messages, limit):
-    request = {"model": name, "messages": messages, "max_tokens": limit, "temperature": 0}
-    *chunks, last = client.chat.completions.create(
-        **request, stream=True, stream_options={"include_usage": True}
-    )
-    text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
-    return text, last.usage.completion_tokens
+    def turns(self):
+        """Two conversations alternate, each with a long system prompt of its own."""
 
+        def waits(server):
+            chats = [[{"role": "system", "content": self._long_text(n)}] for n in range(2)]
+            for question in ("What is this about?", "Say more about the first part."):
+                answers = [server.ask(chat + user(question), 24) for chat in chats]
+                for chat, answer in zip(chats, answers, strict=True):
+                    chat += [*user(question), {"role": "assistant", "content": answer.text}]
+                yield statistics.mean(answer.wait for answer in answers)
 
-def race(sides, conversations, limit):
-    """Return each side's text, tokens and seconds for each conversation."""
-    runs, names = {name: [] for name in sides}, list(sides)
-    for side in sides.values():
-        side([{"role": "user", "content": "Describe a harbour."}], min(limit, 32))
-    for turn, messages in enumerate(conversations):
-        first = turn % len(names)
-        for name in names[first:] + names[:first]:
+        self._ours.forget()
+        runs = {"`mtp serve`": list(waits(self._ours))}
+        runs |= {name: list(waits(peer)) for name, peer in self._peers(2, PEER_SETTINGS[:1])}
+        rows = [(name, f"{a:.2f}", f"{b:.3f}", f"{a / b:.0f}") for name, (a, b) in runs.items()]
+        table("Wait for a first token | First turn, s | Second turn, s | Times less", rows)
+
+    def clients(self):
+        def run(server, count):
+            def ask(seed):
+                return server.ask(self._asked[seed], self._limit, seed=seed, **SAMPLING)
+
             start = time.perf_counter()
-            answer = sides[name](messages, limit)
-            runs[name].append((*answer, time.perf_counter() - start))
-    return runs
+            with ThreadPoolExecutor(count) as pool:
+                answers = list(pool.map(ask, range(len(self._asked))))
+            speed = sum(answer.tokens for answer in answers) / (time.perf_counter() - start)
+            return speed, [answer.text for answer in answers]
+
+        rows, alone = [], None
+        for count in (1, 4, 16):
+            self._ours.forget()
+            speed, texts = run(self._ours, count)
+            alone = alone or texts
+            equal = f"{sum(map(str.__eq__, texts, alone))} of {len(texts)}"
+            peers = {n: run(peer, count)[0] for n, peer in self._peers(count) if count > 1}
+            best = max(peers, key=peers.get, default=None)
+            beside = (
+                (f"{peers[best]:.1f} ({best})", f"{speed / peers[best]:.2f}") if best else ("", "")
+            )
+            rows.append((count, f"{speed:.1f}", *beside, equal))
+        table("Clients | Tokens/s | The best peer's | Ours over it | Texts as alone", rows)
+
+    def short(self):
+        def short():
+            return self._ours.ask(user("Name three rivers in Europe."), 16).seconds
+
+        def beside(messages, limit, **fields):
+            self._ours.forget()
+            if messages is None:
+                return short()
+            request = {"model": self._ours.name, "messages": messages, "max_tokens": limit}
+            with self._ours.client.chat.completions.create(**request, **fields, stream=True):
+                time.sleep(0.3)
+                return short()
+
+        endless = {"logit_bias": {str(self._models.tokenizer.eos_token_id): -100}}
+        cases = {
+            "Alone": partial(beside, None, 0),
+            "Beside a long answer": partial(beside, user("Write a long story."), 1000, **endless),
+            "Beside a long prompt": partial(beside, user(self._long_text(0)), 1),
+        }
+        runs = [[case() for case in cases.values()] for _ in range(5)]
+        seconds = dict(zip(cases, map(statistics.median, zip(*runs, strict=True)), strict=True))
+        rows = [(name, f"{s:.2f}", f"{s / seconds['Alone']:.2f}") for name, s in seconds.items()]
+        table("A request for 16 tokens | Seconds | Over its time alone", rows)
+
+    def json(self):
+        schema = {"type": "object", "properties": PERSON, "required": [*PERSON]}
+        strict = {"name": "person", "schema": schema | {"additionalProperties": False}}
+        formats = {"Free text": {"type": "text"}}
+        formats["Under a schema"] = {"type": "json_schema", "json_schema": strict}
+        runs = {name: [] for name in formats}
+        for person in PEOPLE:
+            messages = user(f"Describe {person} in JSON, with the keys {', '.join(PERSON)}.")
+            for name, format in formats.items():
+                self._ours.forget()
+                runs[name].append(self._ours.ask(messages, 64, response_format=format))
+        table("JSON | Tokens/s", [(name, f"{rate(answers):.1f}") for name, answers in runs.items()])
+
+    def _in_process(self, messages, limit):
+        base, tokenizer, start = self._models.ours, self._models.tokenizer, time.perf_counter()
+        inputs = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_tensors="pt"
+        )
+        ids = base.generate(**inputs.to(base.device), max_new_tokens=limit, do_sample=False)
+        new = ids[0, inputs["input_ids"].shape[1] :]
+        text = tokenizer.decode(new, skip_special_tokens=True)
+        return Answer(text, len(new), time.perf_counter() - start)
+
+    def _long_text(self, half):
+        texts = [prompt.messages[-1]["content"] for prompt in self._prompts[half::2]]
+        ids = self._models.tokenizer.encode("\n".join(texts[:100]), verbose=False)
+        return self._models.tokenizer.decode((ids * SYSTEM_TOKENS)[:SYSTEM_TOKENS], True)
+
+    def _peers(self, slots, settings=PEER_SETTINGS):
+        """Yield a llama-server for each setting, one after another, as each holds much memory."""
+        arguments, threads = self._arguments, torch.get_num_threads()
+        for setting in settings if arguments.llama_bin and slots > 1 else ():
+            words = f"-t {threads} -tb {threads} -np {slots} -c {slots * SLOT_TOKENS} {setting}"
+            words += " --offline --device none"
+            with serving(llama_server(arguments), "-m", arguments.model, *words.split()) as peer:
+                yield f"llama-server {setting}", peer
 
 
-def report(runs):
-    rates = {name: sum(r[1] for r in rows) / sum(r[2] for r in rows) for name, rows in runs.items()}
-    print("| Side | Tokens/s | Of the speed in process | Equal texts |\n|---|---|---|---|")
-    for name, rows in runs.items():
-        equal = sum(row[:2] == own[:2] for row, own in zip(rows, runs[REFERENCE], strict=True))
-        share = rates[name] / rates[REFERENCE]
-        print(f"| {name} | {rates[name]:.1f} | {share:.0%} | {equal} of {len(rows)} |")
+def llama_server(arguments):
+    return shutil.which("llama-server", path=arguments.llama_bin)
 
 
 def main():
+    parts = ["one", "turns", "clients", "short", "json"]
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     add_base_options(parser)
     add_head_options(parser)
     add_prompt_options(parser)
+    add = parser.add_argument
+    add("--llama-bin", metavar="FOLDER", help="holds llama-server, to run on the same GGUF file")
+    add("--parts", nargs="+", choices=parts, default=parts)
     arguments = parser.parse_args()
-    prompts = sample(read_prompts(arguments.prompts), arguments.sample)
+    if arguments.llama_bin:
+        if not (llama_server(arguments) and arguments.model.endswith(".gguf")):
+            parser.error("--llama-bin needs a folder with llama-server, and a .gguf file as MODEL")
+        check_build(llama_server(arguments))
     models = Models(prepare(arguments))
     mtp.enable(models.ours, head_if_any(models.ours, arguments.head, arguments.backend))
     head = ["--backend", arguments.backend, *(["--head", arguments.head] if arguments.head else [])]
-    placing = ["--device", str(models.ours.device), "--dtype", models.precision()["dtype"]]
-    with ExitStack() as stack:
-        ours = stack.enter_context(
-            server("mtp", "serve", arguments.model, *base_option_words(arguments), *head)
-        )
-        plain = stack.enter_context(
-            server("transformers.cli.transformers", "serve", arguments.model, *placing)
-        )
-        # Our server meets each prompt twice, so this process does too. That also shows the noise.
-        sides = {
-            REFERENCE: partial(in_process, models),
-            "`mtp serve`, streaming": partial(streamed, *ours),
-            "In process, again": partial(in_process, models),
-            "`mtp serve`, whole answers": partial(whole, *ours),
-            "`transformers serve`, streaming": partial(streamed, *plain),
-        }
-        runs = race(sides, [list(prompt.messages) for prompt in prompts], arguments.max_new_tokens)
+    words = "-m", "mtp", "serve", arguments.model, *base_option_words(arguments), *head
     print(hardware.describe(models.ours.device))
-    report(runs)
+    with serving(sys.executable, *words) as ours:
+        bench = Bench(arguments, ours, models)
+        for part in arguments.parts:
+            getattr(bench, part)()
 
 
 if __name__ == "__main__":

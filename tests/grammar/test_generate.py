@@ -8,7 +8,10 @@ import pytest
 import torch
 
 import mtp
+from mtp.draft.tree import Drafting
+from mtp.engine.engine import Engine
 from tests import tiny
+from tests.engine.test_engine import ask, finish
 from tests.gguf_files import tiny_model, tokenizer_metadata, write_gguf
 from tests.grammars import PERSON, merging_tokenizer
 
@@ -120,3 +123,36 @@ def test_a_ggufs_tokenizer(tmp_path, kind):
         ids, logits_processor=[mtp.Grammar(tokenizer, regex=regex)], max_new_tokens=20
     )
     assert re.fullmatch(regex + "</s>", tokenizer.decode(rows[0, 2:]))
+
+
+@pytest.mark.parametrize("options", [{}, {"do_sample": True}], ids=["greedy", "sampled"])
+@pytest.mark.parametrize("prompts", [["Who?"], ["Who?", "And who else?"]], ids=["one", "batch"])
+def test_drafts_follow_the_grammar_and_forced_tokens_are_never_rejected(
+    write, models, tokenizer, prompts, options
+):
+    grammar, decoder = (
+        mtp.Grammar(tokenizer, json_schema=PERSON),
+        mtp.decoder(models[1], tree_size=6),
+    )
+    rows, texts = write(grammar, prompts, custom_generate=decoder, **options)
+    assert rows.equal(write(grammar, prompts, **options)[0])
+    assert_people(texts)
+    stats = decoder.stats
+    assert stats.accepted_by_source["grammar"] == stats.drafted_by_source["grammar"] > 5
+
+    # With two tokens to choose from, two drafts hold the right one only if both are allowed.
+    grammar = mtp.Grammar(tokenizer, regex="[#%]{30}")
+    decoder = mtp.decoder(None, tree_size=2)
+    write(grammar, ["#a#b#c%d%e%f##%%#"], custom_generate=decoder, **options)
+    assert decoder.stats.accepted[0] > 0.6 * decoder.stats.drafted[0]
+
+
+def test_a_sampler_under_a_constraint_writes_what_generate_does(write, models, tokenizer):
+    grammar, prompt = mtp.Grammar(tokenizer, json_schema=PERSON), tokenizer.encode("Who?")
+    for temperature in (0.0, 1.0):
+        settings = {"temperature": temperature, "seed": 0, "stop_token_ids": frozenset([2])}
+        request = ask(prompt, max_tokens=80, constraint=grammar.constraint(), **settings)
+        finish(Engine(models[0], Drafting(models[1], 4)), request)
+        rows, _ = write(grammar, ["Who?"], do_sample=temperature > 0, top_k=0)
+        assert prompt + request.samplers[0].tokens == rows[0].tolist()
+        assert request.stats.accepted_by_source["grammar"] > 5

@@ -18,10 +18,13 @@ class CorpusSampler(Sampler):
     def __init__(self, params: SamplingParams, seed: int) -> None:
         super().__init__(replace(params, max_tokens=params.max_tokens + 1, top_k=_TOP_K))
         self._rng = np.random.default_rng(seed)
+        self._banned: list[int] = []  # from a draw
 
     def _draw(self, scores: NDArray[np.float32]) -> int:
         """No draft needs to see the noise, so the shortlist's is enough."""
         tokens, odds = shortlist(scores, self.params)
+        for token in self._banned:
+            odds[tokens == token] = -1
         return int(tokens[(odds / self._rng.standard_exponential(len(odds))).argmax()])
 
 
@@ -51,9 +54,7 @@ class ScriptSampler(CorpusSampler):
         if isinstance(wanted, Write):
             if wanted.temperature != self.params.temperature:
                 self.params = replace(self.params, temperature=wanted.temperature)
-            if not wanted.may_end:  # Scripts ask that only with some heat, so `best` goes unused.
-                logits = logits.clone()
-                logits[self._end_ids] = -np.inf
+            self._banned = [] if wanted.may_end else self._end_ids
             token = super()._choose(logits, best)
         assert isinstance(token, int)
         self.written.append(isinstance(wanted, Write))
