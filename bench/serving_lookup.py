@@ -14,24 +14,24 @@ import mtp
 from mtp.cli.models import load_base, prepare
 from mtp.cli.options import add_base_options, add_head_options, add_prompt_options
 from mtp.data.chat import encode_prompt
-from mtp.draft.step import FusedStep, path_of
+from mtp.draft.step import FusedStep, backend_of
 from mtp.evaluate.prompts import read_prompts, sample
 from mtp.target.selection import Targets
 from mtp.vllm_plugin.lookup import choose_drafts
 from mtp.vllm_plugin.speculation import DEFAULT_DRAFTS
-from mtp_kernels.settings import Placement
+from mtp_kernels.settings import AttentionMetadata
 
 
 def count_passes(head, text, hidden, prompt_length, lookup):
     """Count the passes that vLLM would take for `text` [1, seq], the prompt's included."""
-    step, length = FusedStep(head.draft_weights(), path_of(head), 1), text.shape[1]
+    step, length = FusedStep(head.draft_weights(), backend_of(head), 1), text.shape[1]
     step.reserve(length)
     places, hidden = torch.arange(length + 1, device=text.device), step.inputs(hidden)
 
     def pick(start, states):
         stop = start + states.shape[1]
-        placement = Placement.of_text(places[None, start:stop])
-        x = step.forward(0, text[:, start + 1 : stop + 1], states, placement)
+        metadata = AttentionMetadata.of_text(places[None, start:stop])
+        x = step.forward(0, text[:, start + 1 : stop + 1], states, metadata)
         return step.pick(x[:, -1:], 1, 1.0, None)
 
     appended, known, passes = 0, prompt_length + 1, 1

@@ -11,7 +11,7 @@ from bench.base_passes import FusedPasses, plain_pass, weights_read
 from bench.peers import compiled
 from bench.plain_head import LastSlot, PlainHead, random_base
 from mtp.draft.levels import DraftSampling, Entries, Levels
-from mtp.draft.step import FusedStep, path_of
+from mtp.draft.step import FusedStep, backend_of
 from mtp.draft.tree import GUESSES
 from mtp.train.recipe import DRAFT_VOCAB_SIZE
 from mtp_kernels.compact import stored
@@ -74,7 +74,7 @@ def test_step(case, step_method, head, measure):
     if step_method.startswith("ours"):
         ours = our_head(head, case, step_method == "ours-lean")
         weights = ours.draft_weights()
-        step = FusedStep(weights, path_of(ours), case.rows)
+        step = FusedStep(weights, backend_of(ours), case.rows)
         step.reserve(case.context)
         for buffer, filled in zip(step.cache.layers[0], (keys, values), strict=True):
             buffer[:, :, : case.context] = filled

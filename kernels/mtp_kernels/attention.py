@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mtp_kernels.backend import Backend, Path, resolve_backend
-from mtp_kernels.settings import Caches, Placement
+from mtp_kernels.backend import Backend, ResolvedBackend, resolve_backend
+from mtp_kernels.settings import AttentionMetadata, Caches
 from mtp_kernels.validation import check_activations, check_caches, check_pair, check_tensor
 
 
@@ -48,16 +48,22 @@ def cache_attention(
         check_tensor("mask", mask, (*q.shape[:2], drafts), q, (torch.bool,))
 
     path = resolve_backend(backend, q, key_cache, value_cache, positions, verified, mask)
-    placement = Placement(positions, positions, positions, verified, mask)
-    return run(path, q, (key_cache, value_cache), window, placement)
+    metadata = AttentionMetadata(positions, positions, positions, verified, mask)
+    return run(path, q, (key_cache, value_cache), window, metadata)
 
 
-def run(path: Path, q: Tensor, caches: Caches, window: int | None, placement: Placement) -> Tensor:
+def run(
+    path: ResolvedBackend,
+    q: Tensor,
+    caches: Caches,
+    window: int | None,
+    metadata: AttentionMetadata,
+) -> Tensor:
     if path == "cpu":
         from mtp_kernels.cpu_ops import calls
 
-        return calls.attention(q, caches, window, placement)
-    tensors = q, *caches, placement.indices, placement.verified, placement.mask
+        return calls.attention(q, caches, window, metadata)
+    tensors = q, *caches, metadata.indices, metadata.verified, metadata.mask
     if path == "torch":
         return _reference(*tensors, window)
     from mtp_kernels.triton_ops.attention import operation

@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 from mtp_kernels.compact import stored
 
 Backend = Literal["auto", "triton", "cpu", "torch"]
-Path = Literal["triton", "cpu", "torch"]
+ResolvedBackend = Literal["triton", "cpu", "torch"]
 
 _HAS_TRITON = find_spec("triton") is not None
 _HAS_NUMBA = find_spec("numba") is not None
@@ -25,7 +25,7 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
-def resolve_backend(backend: Backend, *tensors: Tensor | None) -> Path:
+def resolve_backend(backend: Backend, *tensors: Tensor | None) -> ResolvedBackend:
     """Name the path that serves these tensors; the activations come first, `None` is skipped.
 
     "auto" means the device's kernels wherever they can run, and torch otherwise. "triton" and
@@ -39,7 +39,7 @@ def resolve_backend(backend: Backend, *tensors: Tensor | None) -> Path:
     if backend == "auto":
         if not given or not (given[0].is_cpu or given[0].is_cuda):
             return "torch"
-        path: Path = "cpu" if given[0].is_cpu else "triton"
+        path: ResolvedBackend = "cpu" if given[0].is_cpu else "triton"
         if obstacle(path, given):
             return "torch"
         # A trace can launch nothing, and compiling it for a GPU takes Triton anyway.
@@ -50,7 +50,7 @@ def resolve_backend(backend: Backend, *tensors: Tensor | None) -> Path:
     return backend
 
 
-def obstacle(path: Path, tensors: list[Tensor]) -> str | None:
+def obstacle(path: ResolvedBackend, tensors: list[Tensor]) -> str | None:
     """Say why a path's kernels cannot serve these tensors and what to do, or return None."""
     if needs_grad(*tensors):
         return "has no gradients, and an input requires them: call it under torch.no_grad()"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mtp_kernels.backend import Backend, Path, resolve_backend
+from mtp_kernels.backend import Backend, ResolvedBackend, resolve_backend
 from mtp_kernels.settings import Norm
 from mtp_kernels.torch_norm import rms_norm
 from mtp_kernels.validation import (
@@ -53,7 +53,7 @@ def norm_concat_linear(
 
 
 def run(
-    path: Path,
+    path: ResolvedBackend,
     embeds: Tensor,
     hidden: Tensor,
     norms: Sequence[Norm],

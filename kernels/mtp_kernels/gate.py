@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from mtp_kernels.backend import Backend, Path, resolve_backend
+from mtp_kernels.backend import Backend, ResolvedBackend, resolve_backend
 from mtp_kernels.settings import Norm
 from mtp_kernels.torch_norm import rms_norm
 from mtp_kernels.validation import (
@@ -40,7 +40,7 @@ def norm_gate(
     return run(path, x, Norm(gain, eps), Weight(weight, weight_scale, bias), values)
 
 
-def run(path: Path, x: Tensor, norm: Norm, weight: Weight, values: Tensor) -> Tensor:
+def run(path: ResolvedBackend, x: Tensor, norm: Norm, weight: Weight, values: Tensor) -> Tensor:
     if path == "torch":
         return values * weight.multiply(rms_norm(x, *norm)).sigmoid()
     if path == "cpu":

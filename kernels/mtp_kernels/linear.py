@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from mtp_kernels.backend import Backend, Path, resolve_backend
+from mtp_kernels.backend import Backend, ResolvedBackend, resolve_backend
 from mtp_kernels.settings import Norm
 from mtp_kernels.torch_norm import rms_norm
 from mtp_kernels.validation import check_activations, check_gain, check_parameter, check_weight
@@ -32,7 +32,7 @@ def norm_linear(
     return run(path, x, Norm(gain, eps), Weight(weight, weight_scale, bias))
 
 
-def run(path: Path, x: Tensor, norm: Norm, weight: Weight) -> tuple[Tensor, Tensor]:
+def run(path: ResolvedBackend, x: Tensor, norm: Norm, weight: Weight) -> tuple[Tensor, Tensor]:
     if path == "torch":
         normed = rms_norm(x, *norm)
         return normed, weight.multiply(normed)

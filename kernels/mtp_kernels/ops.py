@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mtp_kernels import attention, concat, gate, linear, qkv, residual, swiglu, topk
-from mtp_kernels.backend import Path
+from mtp_kernels.backend import ResolvedBackend
 from mtp_kernels.quantized import QuantizedTensor
-from mtp_kernels.settings import Caches, Norm, Placement, Ranking, Rotation
+from mtp_kernels.settings import AttentionMetadata, Caches, Norm, Ranking, Rotation
 from mtp_kernels.torch_norm import rms_norm
 from mtp_kernels.weight import Weight
 
@@ -57,8 +57,10 @@ class Ops(Protocol):
 
 
 class EagerOps:
-    def __init__(self, path: Path, dtype: torch.dtype, placement: Placement | None = None) -> None:
-        self._path, self._dtype, self._placement = path, dtype, placement
+    def __init__(
+        self, path: ResolvedBackend, dtype: torch.dtype, metadata: AttentionMetadata | None = None
+    ) -> None:
+        self._path, self._dtype, self._metadata = path, dtype, metadata
 
     def embed(self, ids: Tensor, table: Tensor, scale: float = 1.0) -> Tensor:
         if self._path == "triton" and isinstance(table, QuantizedTensor):
@@ -106,6 +108,6 @@ class EagerOps:
     def call(self, function: Callable[[Tensor], Tensor], x: Tensor, outputs: int) -> Tensor:
         return function(x)
 
-    def _placed(self) -> Placement:
-        assert self._placement is not None
-        return self._placement
+    def _placed(self) -> AttentionMetadata:
+        assert self._metadata is not None
+        return self._metadata

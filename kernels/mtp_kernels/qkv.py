@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mtp_kernels.backend import Backend, Path, needs_grad, resolve_backend
+from mtp_kernels.backend import Backend, ResolvedBackend, needs_grad, resolve_backend
 from mtp_kernels.rope import rotate
-from mtp_kernels.settings import Caches, Norm, Placement, Rotation
+from mtp_kernels.settings import AttentionMetadata, Caches, Norm, Rotation
 from mtp_kernels.torch_norm import rms_norm
 from mtp_kernels.validation import (
     check_activations,
@@ -93,31 +93,31 @@ def norm_qkv_rope(
     others = weight_scale, query_gain, key_gain, positions, slots, cos_sin
     path = resolve_backend(backend, x, gain, *matrices, *biases, *others, *caches)
     weights = weights_of(matrices, biases, weight_scale, rows)
-    placement = Placement(slots, positions, positions)
-    return run(path, x, Norm(gain, eps), weights, rotation, caches, placement)
+    metadata = AttentionMetadata(slots, positions, positions)
+    return run(path, x, Norm(gain, eps), weights, rotation, caches, metadata)
 
 
 def run(
-    path: Path,
+    path: ResolvedBackend,
     x: Tensor,
     norm: Norm,
     weights: Sequence[Weight],
     rotation: Rotation,
     caches: Caches,
-    placement: Placement,
+    metadata: AttentionMetadata,
 ) -> Tensor:
     """`weights` are those of q, k and v."""
     if path == "torch":
-        return _reference(x, norm, weights, rotation, caches, placement)
+        return _reference(x, norm, weights, rotation, caches, metadata)
     if path == "cpu":
         from mtp_kernels.cpu_ops import calls
 
-        return calls.qkv(x, norm, weights, rotation, caches, placement)
+        return calls.qkv(x, norm, weights, rotation, caches, metadata)
     from mtp_kernels.triton_ops.qkv import operation
 
     out: Tensor = operation(
         x, norm.gain, *by_kind(weights), rotation.query_gain, rotation.key_gain,
-        placement.positions, placement.slots, rotation.cos_sin, *caches,
+        metadata.positions, metadata.slots, rotation.cos_sin, *caches,
         norm.eps, rotation.interleaved,
     )  # fmt: skip
     return out
@@ -172,7 +172,7 @@ def _reference(
     weights: Sequence[Weight],
     rotation: Rotation,
     caches: Caches,
-    placement: Placement,
+    metadata: AttentionMetadata,
 ) -> Tensor:
     (capacity, head_dim), (cos_sin, interleaved, query_gain, key_gain) = (
         caches[0].shape[2:],
@@ -180,9 +180,9 @@ def _reference(
     )
     normed = rms_norm(x, *norm)
     q, k, v = (weight.multiply(normed).unflatten(-1, (-1, head_dim)) for weight in weights)
-    angles = cos_sin[placement.positions.clamp(0, len(cos_sin) - 1)]
-    inside = placement.slots.clamp(0, capacity - 1)
-    kept = inside == placement.slots
+    angles = cos_sin[metadata.positions.clamp(0, len(cos_sin) - 1)]
+    inside = metadata.slots.clamp(0, capacity - 1)
+    kept = inside == metadata.slots
     _write(caches[0], rotate(rms_norm(k, key_gain, norm.eps), angles, interleaved), inside, kept)
     _write(caches[1], v, inside, kept)
     return rotate(rms_norm(q, query_gain, norm.eps), angles, interleaved)

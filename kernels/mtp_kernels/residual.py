@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from mtp_kernels.backend import Backend, Path, resolve_backend
+from mtp_kernels.backend import Backend, ResolvedBackend, resolve_backend
 from mtp_kernels.validation import check_activations, check_parameter, check_tensor, check_weight
 from mtp_kernels.weight import Weight
 
@@ -29,7 +29,7 @@ def linear_residual(
     return run(path, residual, x, Weight(weight, weight_scale, bias))
 
 
-def run(path: Path, residual: Tensor, x: Tensor, weight: Weight) -> Tensor:
+def run(path: ResolvedBackend, residual: Tensor, x: Tensor, weight: Weight) -> Tensor:
     if path == "torch":
         return residual + weight.multiply(x)
     if path == "cpu":

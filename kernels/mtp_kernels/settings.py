@@ -23,7 +23,7 @@ class Rotation(NamedTuple):
     key_gain: Tensor | None = None
 
 
-class Placement(NamedTuple):
+class AttentionMetadata(NamedTuple):
     """Where tokens stand. The first three are int64 [batch, seq], and equal in a plain text."""
 
     slots: Tensor  # where a token is written, or -1 for nowhere
@@ -33,7 +33,7 @@ class Placement(NamedTuple):
     mask: Tensor | None = None  # [batch, seq, drafts]: which later slots a token sees
 
     @classmethod
-    def of_text(cls, indices: Tensor) -> "Placement":
+    def of_text(cls, indices: Tensor) -> "AttentionMetadata":
         return cls(indices, indices, indices)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor
 
-from mtp_kernels.backend import Backend, Path, resolve_backend
+from mtp_kernels.backend import Backend, ResolvedBackend, resolve_backend
 from mtp_kernels.settings import Norm
 from mtp_kernels.torch_norm import rms_norm
 from mtp_kernels.validation import (
@@ -57,7 +57,7 @@ def norm_swiglu(
     return run(path, x, Norm(gain, eps), weights)
 
 
-def run(path: Path, x: Tensor, norm: Norm, weights: Sequence[Weight]) -> Tensor:
+def run(path: ResolvedBackend, x: Tensor, norm: Norm, weights: Sequence[Weight]) -> Tensor:
     """`weights` are the gate's and the up projection's."""
     if path == "torch":
         normed = rms_norm(x, *norm)

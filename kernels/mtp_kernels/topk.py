@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from mtp_kernels.backend import Backend, Path, resolve_backend
+from mtp_kernels.backend import Backend, ResolvedBackend, resolve_backend
 from mtp_kernels.settings import Norm, Ranking
 from mtp_kernels.torch_norm import rms_norm
 from mtp_kernels.validation import (
@@ -63,7 +63,12 @@ def norm_topk(
 
 
 def run(
-    path: Path, x: Tensor, norm: Norm, weight: Weight, ranking: Ranking, noise: Tensor | None
+    path: ResolvedBackend,
+    x: Tensor,
+    norm: Norm,
+    weight: Weight,
+    ranking: Ranking,
+    noise: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if path == "torch":
         return _reference(rms_norm(x, *norm), weight, ranking, noise)

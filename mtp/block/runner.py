@@ -9,9 +9,9 @@ from torch import Tensor
 from mtp.block.cache import KeyValueCache, bucket
 from mtp.block.graphs import Tensors
 from mtp_kernels.addresses import Addresses
-from mtp_kernels.backend import Path
+from mtp_kernels.backend import ResolvedBackend
 from mtp_kernels.ops import EagerOps
-from mtp_kernels.settings import Placement
+from mtp_kernels.settings import AttentionMetadata
 
 if TYPE_CHECKING:
     from mtp_kernels.cpu_ops.recorder import Recorder
@@ -29,7 +29,11 @@ class Runner(Protocol):
     dtype: torch.dtype  # of activations
 
     def run(
-        self, function: Function, key: Hashable, inputs: Tensors, placement: Placement | None = None
+        self,
+        function: Function,
+        key: Hashable,
+        inputs: Tensors,
+        metadata: AttentionMetadata | None = None,
     ) -> Tensors:
         """Return the function's results, which last until its next run.
 
@@ -39,7 +43,10 @@ class Runner(Protocol):
 
 
 def runner_for(
-    path: Path, dtype: torch.dtype, cache: KeyValueCache, weights: Iterable[Tensor | None]
+    path: ResolvedBackend,
+    dtype: torch.dtype,
+    cache: KeyValueCache,
+    weights: Iterable[Tensor | None],
 ) -> Runner:
     """The functions read that cache and those weights. A CPU computes in fp32, whatever `dtype`."""
     return ProgramRunner(cache, weights) if path == "cpu" else EagerRunner(path, dtype)
@@ -48,13 +55,17 @@ def runner_for(
 class EagerRunner:
     """What it runs can be captured as a CUDA graph."""
 
-    def __init__(self, path: Path, dtype: torch.dtype) -> None:
+    def __init__(self, path: ResolvedBackend, dtype: torch.dtype) -> None:
         self._path, self.dtype = path, dtype
 
     def run(
-        self, function: Function, key: Hashable, inputs: Tensors, placement: Placement | None = None
+        self,
+        function: Function,
+        key: Hashable,
+        inputs: Tensors,
+        metadata: AttentionMetadata | None = None,
     ) -> Tensors:
-        return function(EagerOps(self._path, self.dtype, placement), *inputs)
+        return function(EagerOps(self._path, self.dtype, metadata), *inputs)
 
 
 class _Recording(NamedTuple):
@@ -77,23 +88,27 @@ class ProgramRunner:
         self._recordings: dict[Hashable, _Recording] = {}
 
     def run(
-        self, function: Function, key: Hashable, inputs: Tensors, placement: Placement | None = None
+        self,
+        function: Function,
+        key: Hashable,
+        inputs: Tensors,
+        metadata: AttentionMetadata | None = None,
     ) -> Tensors:
         (batch, width), live = inputs[0].shape[:2], None
-        if placement is not None:
+        if metadata is not None:
             if batch > self._cache.rows:
                 raise ValueError(f"the cache has {self._cache.rows} rows, not {batch}")
-            live = placement.indices.numpy() >= 0
+            live = metadata.indices.numpy() >= 0
             live = None if live.all() else live
         count = batch * width if live is None else int(live.sum())
         recorder, buffers, results = self._recording(function, key, inputs, count)
         mask = None if live is None else torch.from_numpy(live)
         for buffer, x in zip(buffers, inputs, strict=True):
             buffer[:count] = x.flatten(0, 1) if mask is None else x[mask]
-        if placement is None:
+        if metadata is None:
             recorder.tokens.count(count)
         else:
-            recorder.tokens.place(placement, live)
+            recorder.tokens.place(metadata, live)
         recorder.run()
         if not self._pads:
             return tuple(rows[None, :count] for rows in results)

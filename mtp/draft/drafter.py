@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mtp.block.graphs import Capture, capture_for
 from mtp.draft.levels import DraftSampling, Entries, search
-from mtp.draft.step import FusedStep, Step, graphs_for, path_of
+from mtp.draft.step import FusedStep, Step, backend_of, graphs_for
 from mtp.head.module import Head
 
 
@@ -45,7 +45,7 @@ class Drafter:
 
     def __init__(self, head: Head) -> None:
         self._head = head
-        self._weights, self._path = head.draft_weights(), path_of(head)
+        self._weights, self._path = head.draft_weights(), backend_of(head)
         self._rows: _Rows | None = None
 
     def propose(

@@ -8,8 +8,8 @@ from torch import Tensor
 from mtp.block.cache import KeyValueCache
 from mtp.block.forward import CacheAttention
 from mtp_kernels import cache_attention
-from mtp_kernels.backend import Path
-from mtp_kernels.settings import Placement
+from mtp_kernels.backend import ResolvedBackend
+from mtp_kernels.settings import AttentionMetadata
 
 if TYPE_CHECKING:
     from mtp.head.transformers_layer import TransformersLayer
@@ -18,31 +18,33 @@ if TYPE_CHECKING:
 class LayerStack:
     """Where keys and values differ in size, as in latent attention, the narrower are padded."""
 
-    def __init__(self, layer: "TransformersLayer", cache: KeyValueCache, path: Path) -> None:
+    def __init__(
+        self, layer: "TransformersLayer", cache: KeyValueCache, path: ResolvedBackend
+    ) -> None:
         self._layer, self._cache, self._path = layer, cache, path
 
-    def forward(self, x: Tensor, placement: Placement) -> Tensor:
+    def forward(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            self._write(k, v, placement.slots)
+            self._write(k, v, metadata.slots)
             queries = self._as_entries(q)
             seen = cache_attention(
                 queries * (queries.shape[3] / q.shape[3]) ** 0.5,  # It scales by the padded size.
                 *CacheAttention(self._cache, 0, slice(len(x))).caches,
-                placement.indices,
-                verified=placement.verified,
-                mask=placement.mask,
+                metadata.indices,
+                verified=metadata.verified,
+                mask=metadata.mask,
                 backend=self._path,
             )
             return seen.view(queries.shape)[..., : v.shape[3]].to(v.dtype)
 
-        return self._layer.run(*self._inputs(x, placement), attend).to(x.dtype)
+        return self._layer.run(*self._inputs(x, metadata), attend).to(x.dtype)
 
-    def store(self, x: Tensor, placement: Placement) -> None:
-        _, keys, values = self._layer.attention_inputs(*self._inputs(x, placement))
-        self._write(keys, values, placement.slots)
+    def store(self, x: Tensor, metadata: AttentionMetadata) -> None:
+        _, keys, values = self._layer.attention_inputs(*self._inputs(x, metadata))
+        self._write(keys, values, metadata.slots)
 
-    def _inputs(self, x: Tensor, placement: Placement) -> tuple[Tensor, Tensor]:
-        return x.to(self._layer.projection.dtype), self._cache.cos_sin[placement.positions]
+    def _inputs(self, x: Tensor, metadata: AttentionMetadata) -> tuple[Tensor, Tensor]:
+        return x.to(self._layer.projection.dtype), self._cache.cos_sin[metadata.positions]
 
     def _as_entries(self, heads_first: Tensor) -> Tensor:
         entries = self._cache.entries

@@ -11,7 +11,7 @@ from torch import Tensor
 from mtp.block.cache import bucket
 from mtp.block.graphs import Graphs, Tensors
 from mtp.draft.step import Picks, Step
-from mtp_kernels.settings import Placement
+from mtp_kernels.settings import AttentionMetadata
 
 MAX_GRAPHED_ENTRIES = 16
 _FEW_ENTRIES = 6  # Up to this many cost no more than one does.
@@ -44,16 +44,16 @@ class Levels:
         self.early: list[Picks] = []
         # Each further layer reads the layer before it, and tokens that are one further on.
         for layer in range(self._layer):
-            x = step.forward(layer, tokens, hidden, Placement.of_text(positions))
+            x = step.forward(layer, tokens, hidden, AttentionMetadata.of_text(positions))
             self.early.append(self._pick(x[:, -1:], layer))
             tokens = torch.cat([tokens[:, 1:], self.early[-1].tokens[..., 0]], dim=1)
             hidden = step.outputs(x)
         if tokens.shape[1] > 1 and tokens.numel() > _FEW_ENTRIES:
             # In the last layer, older entries are needed only for their keys and values.
-            older = Placement.of_text(positions[:, :-1])
+            older = AttentionMetadata.of_text(positions[:, :-1])
             step.store(self._layer, tokens[:, :-1], hidden[:, :-1], older)
             tokens, hidden, positions = tokens[:, -1:], hidden[:, -1:], positions[:, -1:]
-        x = step.forward(self._layer, tokens, hidden, Placement.of_text(positions))
+        x = step.forward(self._layer, tokens, hidden, AttentionMetadata.of_text(positions))
         self.picks = self._pick(x[:, -1:], self._layer)
         self._newest, self._levels = positions[:, -1:], 0
         self._is_live = self._newest >= 0  # The other rows stay padding, and so write nothing.
@@ -65,7 +65,7 @@ class Levels:
         batch, width = tokens.shape
         hidden, positions = self.picks.outputs, self._newest.add(self._is_live, alpha=self._levels)
         if self._ancestors is None and width == 1:
-            placement = Placement.of_text(positions)
+            metadata = AttentionMetadata.of_text(positions)
         else:
             if self._ancestors is None or parents is None:
                 above = tokens.new_ones(batch, width, self._levels - 1, dtype=torch.bool)
@@ -76,8 +76,10 @@ class Levels:
             self._ancestors = torch.cat([above, (own[:, None] == own).expand(batch, -1, -1)], 2)
             verified, positions = self._newest + 1, positions.expand(-1, width)
             slots = (verified + (own + above.shape[2])).where(self._is_live, -1)
-            placement = Placement(slots, positions, positions, verified[:, 0], self._ancestors)
-        x = self._step.forward(self._layer, tokens, hidden, placement)
+            metadata = AttentionMetadata(
+                slots, positions, positions, verified[:, 0], self._ancestors
+            )
+        x = self._step.forward(self._layer, tokens, hidden, metadata)
         self.picks = self._pick(x, self._layer + self._levels)
 
     def _pick(self, x: Tensor, depth: int) -> Picks:

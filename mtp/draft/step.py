@@ -15,9 +15,9 @@ from mtp.draft.layer_stack import LayerStack
 from mtp.head.draft_weights import DraftWeights
 from mtp.head.layer import undo_norm
 from mtp.head.module import Head
-from mtp_kernels.backend import Path, resolve_backend
+from mtp_kernels.backend import ResolvedBackend, resolve_backend
 from mtp_kernels.ops import Ops
-from mtp_kernels.settings import Norm, Placement, Ranking
+from mtp_kernels.settings import AttentionMetadata, Norm, Ranking
 from mtp_kernels.torch_norm import rms_norm
 
 _DESCRIPTIONS = {"triton": "Triton kernels", "cpu": "compiled kernels", "torch": "torch operations"}
@@ -54,10 +54,14 @@ class Step(Protocol):
     def inputs(self, base_hidden: Tensor) -> Tensor:
         """Turn the base's states into those that the first layer takes."""
 
-    def forward(self, layer: int, tokens: Tensor, hidden: Tensor, placement: Placement) -> Tensor:
+    def forward(
+        self, layer: int, tokens: Tensor, hidden: Tensor, metadata: AttentionMetadata
+    ) -> Tensor:
         """Write entries [batch, seq] to a layer's cache. The block's results last for one step."""
 
-    def store(self, layer: int, tokens: Tensor, hidden: Tensor, placement: Placement) -> None:
+    def store(
+        self, layer: int, tokens: Tensor, hidden: Tensor, metadata: AttentionMetadata
+    ) -> None:
         """Only write them."""
 
     def outputs(self, x: Tensor) -> Tensor:
@@ -67,14 +71,14 @@ class Step(Protocol):
         """Also rank the tokens, by logits over `temperature` plus `noise` [batch, vocabulary]."""
 
 
-def path_of(head: Head) -> Path:
+def backend_of(head: Head) -> ResolvedBackend:
     return resolve_backend(head.backend, head.output.detach())
 
 
 def describe_step(head: Head) -> str:
     """Say which code drafts for this head."""
     block = "" if head.config.block_config is None else "transformers' decoder layer and "
-    return f"{block}the {_DESCRIPTIONS[path_of(head)]} on {head.output.device}"
+    return f"{block}the {_DESCRIPTIONS[backend_of(head)]} on {head.output.device}"
 
 
 def graphs_for(step: Step, capture: Capture | None) -> Graphs | None:
@@ -82,7 +86,7 @@ def graphs_for(step: Step, capture: Capture | None) -> Graphs | None:
 
 
 class FusedStep:
-    def __init__(self, weights: DraftWeights, path: Path, batch: int) -> None:
+    def __init__(self, weights: DraftWeights, path: ResolvedBackend, batch: int) -> None:
         self._weights, self._config, self._path = weights, weights.config, path
         dtype = torch.float32 if path == "cpu" else weights.dtype
         like, (kv_heads, size) = weights.embeddings.new_empty(0, dtype=dtype), weights.cache_shape
@@ -104,11 +108,15 @@ class FusedStep:
     def inputs(self, base_hidden: Tensor) -> Tensor:
         return undo_norm(base_hidden.to(self.cache.entries.dtype), self._weights.base_gain)
 
-    def forward(self, layer: int, tokens: Tensor, hidden: Tensor, placement: Placement) -> Tensor:
-        return self._run(layer, tokens, hidden, placement, only_stores=False)
+    def forward(
+        self, layer: int, tokens: Tensor, hidden: Tensor, metadata: AttentionMetadata
+    ) -> Tensor:
+        return self._run(layer, tokens, hidden, metadata, only_stores=False)
 
-    def store(self, layer: int, tokens: Tensor, hidden: Tensor, placement: Placement) -> None:
-        self._run(layer, tokens, hidden, placement, only_stores=True)
+    def store(
+        self, layer: int, tokens: Tensor, hidden: Tensor, metadata: AttentionMetadata
+    ) -> None:
+        self._run(layer, tokens, hidden, metadata, only_stores=True)
 
     def outputs(self, x: Tensor) -> Tensor:
         return rms_norm(x, *self._final_norm)
@@ -126,7 +134,12 @@ class FusedStep:
         return Picks(*(map(torch.clone, picked) if self._path == "cpu" else picked))
 
     def _run(
-        self, index: int, tokens: Tensor, hidden: Tensor, placement: Placement, only_stores: bool
+        self,
+        index: int,
+        tokens: Tensor,
+        hidden: Tensor,
+        metadata: AttentionMetadata,
+        only_stores: bool,
     ) -> Tensor:
         config, layer, cache = self._config, self._weights.layers[index], self._caches[index]
         rows = slice(None if self._path == "cpu" else len(tokens))
@@ -144,10 +157,10 @@ class FusedStep:
             return (decoder_block(ops, layer.block, attention, x),)
 
         inputs = tokens, hidden.to(cache.entries.dtype)
-        (x,) = self._runners[index].run(step, only_stores, inputs, placement)
+        (x,) = self._runners[index].run(step, only_stores, inputs, metadata)
         if isinstance(layer.block, BlockWeights):
             return x
         stack = LayerStack(layer.block, cache, self._path)
         if only_stores:
-            stack.store(x, placement)
-        return x if only_stores else stack.forward(x, placement)
+            stack.store(x, metadata)
+        return x if only_stores else stack.forward(x, metadata)

@@ -17,7 +17,7 @@ from mtp.engine.prefix_cache import PrefixCache
 from mtp.head.module import Head
 from mtp.target.interface import Target
 from mtp.target.selection import Targets
-from mtp_kernels.backend import Path
+from mtp_kernels.backend import ResolvedBackend
 
 _CPU_SIZES = range(16)
 _GPU_SIZES = (0, 1, 3, 7, 15, 31, 63)  # With the root, the widths that have graphs.
@@ -72,7 +72,10 @@ class Runtime:
     """
 
     def __init__(
-        self, path: Path | None = None, capture: Capture | None = None, takes_bf16: bool = False
+        self,
+        path: ResolvedBackend | None = None,
+        capture: Capture | None = None,
+        takes_bf16: bool = False,
     ) -> None:
         """The arguments are those of `Targets`."""
         self.targets, self.capture = Targets(path, capture, takes_bf16), capture

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from mtp.block.graphs import capture_for
 from mtp.draft.lookup import Lookup
 from mtp.draft.proposer import HeadProposer
-from mtp.draft.step import FusedStep, path_of
+from mtp.draft.step import FusedStep, backend_of
 from mtp.draft.tree import Drafting
 from mtp.engine.batch import Batch
 from mtp.engine.prefix_cache import PrefixCache
@@ -155,7 +155,7 @@ class Scheduler:
         if (head := self._head) is None:
             return None
         is_unsafe = head.backend == "auto" and self._targets.has_failed
-        path = "torch" if is_unsafe else path_of(head)
+        path = "torch" if is_unsafe else backend_of(head)
         key: Any = self._head_weights, path, len(request.prompt.mask)
         capture = self._capture or capture_for(head.output.device)
         return self._statistics.proposers.take(key) or HeadProposer(FusedStep(*key), capture, key)

@@ -20,9 +20,9 @@ from mtp.target.interface import ModelOutput, Tree
 from mtp.target.prompts import PromptBatch
 from mtp.target.weights import BaseWeights
 from mtp_kernels.addresses import Addresses
-from mtp_kernels.backend import Path
+from mtp_kernels.backend import ResolvedBackend
 from mtp_kernels.ops import Ops
-from mtp_kernels.settings import Placement
+from mtp_kernels.settings import AttentionMetadata
 from mtp_kernels.torch_norm import rms_norm
 
 _RESERVED_NEW_TOKENS = 384
@@ -66,7 +66,7 @@ class FusedTarget:
     name: Literal["fused"] = "fused"
     takes_trees, sizes = True, None
 
-    def __init__(self, weights: BaseWeights, path: Path, workspace: Workspace) -> None:
+    def __init__(self, weights: BaseWeights, path: ResolvedBackend, workspace: Workspace) -> None:
         self.weights, self.workspace, self._path = weights, workspace, path
         self._cache, self._graphs = workspace.cache, workspace.graphs
         self.skips_padding = path == "cpu" and self._graphs is None
@@ -303,11 +303,11 @@ class FusedTarget:
                 x = decoder_block(ops, block, CacheAttention(self._cache, layer, rows), x)
             return (x,)
 
-        placement, x = (
-            Placement(slots, positions, indices, *trees),
+        metadata, x = (
+            AttentionMetadata(slots, positions, indices, *trees),
             ids if embeds is None else embeds,
         )
-        return self._runner.run(blocks, embeds is None, (x,), placement)[0]
+        return self._runner.run(blocks, embeds is None, (x,), metadata)[0]
 
     def _project(self, x: Tensor) -> Tensors:
         """Return the final states and the logits."""

@@ -21,12 +21,12 @@ from mtp.target.prompts import PromptBatch
 from mtp.target.runner import takes_positions
 from mtp.target.stock import NotFusableError
 from mtp.target.weights import BaseWeights, read_weights
-from mtp_kernels.backend import Path, obstacle, triton_failure
+from mtp_kernels.backend import ResolvedBackend, obstacle, triton_failure
 
 
 class _Fusion(NamedTuple):
     weights: BaseWeights
-    path: Path
+    path: ResolvedBackend
     identity: Hashable  # Graphs stay valid for as long as this is the same.
 
 
@@ -34,7 +34,10 @@ class Targets:
     """Makes one base's targets, and remembers its checks and graphs, but none of its weights."""
 
     def __init__(
-        self, path: Path | None = None, capture: Capture | None = None, takes_bf16: bool = False
+        self,
+        path: ResolvedBackend | None = None,
+        capture: Capture | None = None,
+        takes_bf16: bool = False,
     ) -> None:
         """By default, the kernels and the graphs are those of the base's device.
 

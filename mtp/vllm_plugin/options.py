@@ -10,7 +10,7 @@ from vllm.triton_utils import HAS_TRITON
 
 from mtp.vllm_plugin import log
 from mtp.vllm_plugin.versions import has_speculators
-from mtp_kernels.backend import Path, resolve_backend
+from mtp_kernels.backend import ResolvedBackend, resolve_backend
 
 BACKEND_KEY, LOOKUP_KEY = "fused_mtp_backend", "fused_mtp_lookup"
 
@@ -27,7 +27,7 @@ def check_keys(vllm_config: VllmConfig) -> None:
             log.warning(f"{key} is ignored: the keys are {BACKEND_KEY} and {LOOKUP_KEY}.")
 
 
-def backend_of(vllm_config: VllmConfig) -> Path:
+def backend_of(vllm_config: VllmConfig) -> ResolvedBackend:
     """Call this in a worker, which is then past the search that `spares_numba` tells of."""
     like = torch.empty(0, device=vllm_config.device_config.device)
     asked = option(vllm_config, BACKEND_KEY, "auto")

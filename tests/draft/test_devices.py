@@ -10,7 +10,7 @@ import yaml
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mtp
-from mtp.draft.step import path_of
+from mtp.draft.step import backend_of
 from mtp_kernels import backend
 from tests import families, tiny
 
@@ -98,7 +98,7 @@ def test_auto_takes_triton_only_where_it_runs(monkeypatch, recwarn, capability, 
     backend.triton_failure.cache_clear()
     recwarn.clear()
     try:
-        assert [path_of(head), path_of(head)] == ["torch" if message else "triton"] * 2
+        assert [backend_of(head), backend_of(head)] == ["torch" if message else "triton"] * 2
         assert backend.resolve_backend("triton", head.output) == "triton"
     finally:
         backend.triton_failure.cache_clear()

@@ -12,7 +12,7 @@ import mtp
 from mtp.checkpoint.extracting import extract_head
 from mtp.cli.main import main
 from mtp.draft.levels import DraftSampling, Entries, Levels
-from mtp.draft.step import FusedStep, path_of
+from mtp.draft.step import FusedStep, backend_of
 from mtp.train.objective.unroll import Chains
 from tests import families, tiny
 from tests.bases import needs_recurrent_history
@@ -43,7 +43,7 @@ def assert_logits_match(head, saved):
 def assert_tree_matches(head, saved):
     """Compare all logits at a root and two levels of branches. The first row is padded."""
     device, texts = head.output.device, [(IDS[0, 4:], HIDDEN[0, 4:]), (IDS[1], HIDDEN[1])]
-    step = FusedStep(head.draft_weights(), path_of(head), 2)
+    step = FusedStep(head.draft_weights(), backend_of(head), 2)
     step.reserve(16)
     positions = (torch.arange(9) - torch.tensor([[4], [0]])).clamp(min=-1)
     levels = Levels(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mtp_kernels.cpu_ops.processor import LANES
 from mtp_kernels.cpu_ops.recorder import Recorder
-from mtp_kernels.settings import Caches, Norm, Placement, Ranking, Rotation
+from mtp_kernels.settings import AttentionMetadata, Caches, Norm, Ranking, Rotation
 from mtp_kernels.weight import Weight
 
 
@@ -57,15 +57,15 @@ def qkv(
     weights: Sequence[Weight],
     rotation: Rotation,
     caches: Caches,
-    placement: Placement,
+    metadata: AttentionMetadata,
 ) -> Tensor:
     (batch, count), (_, kv_heads, capacity, head_dim) = x.shape[:2], caches[0].shape
-    ops, slots, written = _recorder(x), placement.slots, caches
+    ops, slots, written = _recorder(x), metadata.slots, caches
     if x.dtype != torch.float32:  # The kernel writes fp32, which torch then rounds into the slots.
         keys, values = x.new_empty(2, batch, kv_heads, max(count, 1), head_dim, dtype=torch.float32)
-        placement = placement._replace(slots=torch.arange(count, device=x.device))
+        metadata = metadata._replace(slots=torch.arange(count, device=x.device))
         written = keys, values
-    ops.tokens.place(placement)
+    ops.tokens.place(metadata)
     (q,) = _run(ops, x, ops.qkv(_rows(x), norm, weights, rotation, written))
     if written is not caches:
         sequence, token = ((slots >= 0) & (slots < capacity)).nonzero(as_tuple=True)
@@ -75,7 +75,7 @@ def qkv(
     return q.unflatten(2, (q.shape[2] // head_dim, head_dim))
 
 
-def attention(q: Tensor, caches: Caches, window: int | None, placement: Placement) -> Tensor:
+def attention(q: Tensor, caches: Caches, window: int | None, metadata: AttentionMetadata) -> Tensor:
     def readable(cache: Tensor) -> Tensor:
         cache, size = cache.float() if cache.dtype == torch.bfloat16 else cache, cache.shape[3]
         if cache.stride(3) == 1 and cache.stride(2) >= size >= LANES:
@@ -85,7 +85,7 @@ def attention(q: Tensor, caches: Caches, window: int | None, placement: Placemen
 
     x = q.flatten(2)
     ops = _recorder(x)
-    ops.tokens.place(placement)
+    ops.tokens.place(metadata)
     return _run(
         ops, x, ops.attention(_rows(x), (readable(caches[0]), readable(caches[1])), window)
     )[0]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mtp_kernels.cpu_ops.memory import fields, reader
 from mtp_kernels.cpu_ops.vector import BF16, FP16, FP32, INT8
-from mtp_kernels.settings import Placement
+from mtp_kernels.settings import AttentionMetadata
 
 KINDS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16, torch.int8: INT8}
 
@@ -40,10 +40,10 @@ class Tokens:
         """For steps that don't ask where tokens stand."""
         self._record[()] = rows, 0, 0, 0, 0, 0, 0
 
-    def place(self, placement: Placement, live: NDArray[np.bool_] | None = None) -> None:
+    def place(self, metadata: AttentionMetadata, live: NDArray[np.bool_] | None = None) -> None:
         """Make the tokens the rows: all, or those that are `live` [B, S]."""
-        *columns, verified, mask = placement
-        batch, width = placement.indices.shape
+        *columns, verified, mask = metadata
+        batch, width = metadata.indices.shape
         table = np.empty((batch, width, TABLE_WIDTH), np.int64)
         table[..., SEQUENCE] = np.arange(batch)[:, None]
         for column, values in zip((SLOT, POSITION, INDEX), columns, strict=True):
