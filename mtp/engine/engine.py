@@ -5,6 +5,7 @@ import time
 from itertools import islice
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from mtp.draft.budget import Budget
@@ -96,7 +97,7 @@ class Engine:
             is_decoding = not trees.keys().isdisjoint(rows)
             request.stats.seconds["draft"] += (drafted - started) * is_decoding
             request.stats.seconds["verify" if is_decoding else "prompt"] += verified - drafted
-        if not chunks:
+        if not chunks and self._drafting.size != 0:
             drafts = [len(tree) - 1 for tree in trees.values()]
             budget.record_round(drafts, verified - drafted, time.perf_counter() - started, tokens)
         self._scheduler.end_closed()
@@ -112,8 +113,8 @@ class Engine:
         return depths
 
     def _draft(self, batch: Batch, depths: dict[int, int], budget: Budget, beside: int) -> Trees:
-        if not depths:
-            return {}
+        if not depths or self._drafting.size == 0:
+            return {row: [Node(row, (), 1.0)] for row in depths}
         budget.start_round(len(depths), beside)
         drafting, rows = self._drafting, {row: batch.sequences[row] for row in depths}
         drafting = drafting if batch.target.takes_trees else drafting._replace(branches=False)
@@ -130,10 +131,11 @@ class Engine:
                 sequences[row].take_pass(trees[row], output)
             else:
                 sequences[row].take_prompt(output)
-        total = torch.zeros(())
+        total: Tensor | float = 0.0
         if any(len(tree) > 1 for tree in trees.values()):
-            total = torch.cat([outputs[row].states for row in trees]).sum(dtype=torch.float32)
-            total = total.to("cpu", non_blocking=True)  # It arrives before the predictions do.
+            states = torch.cat([outputs[row].states for row in trees])
+            # It arrives before the predictions do.
+            total = states.sum(dtype=torch.float32).to("cpu", non_blocking=True)
         served = self._predict(batch)
         if math.isfinite(total):
             return served

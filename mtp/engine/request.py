@@ -62,6 +62,8 @@ class Request:
     def predict(self, indices: list[int]) -> Tensor:
         """Give a likely token for each node of those sequences' trees, without waiting for it."""
         logits = [self.sequences[index].output.logits for index in indices]
+        if len(logits) == 1:
+            return best_tokens(logits[0])
         if logits[0].is_cpu:  # Joining them first would take as long again.
             return torch.cat([best_tokens(rows) for rows in logits])
         return best_tokens(torch.cat(logits))
