@@ -62,13 +62,10 @@ def code_request(files: dict[str, Path]) -> str | None:
     return None
 
 
-def place(files: dict[str, Path], folder: Path, as_links: bool = False) -> None:
+def place(files: dict[str, Path], folder: Path) -> None:
     for name, path in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        if as_links:
-            (folder / name).symlink_to(path.resolve())
-        else:
-            shutil.copyfile(path, folder / name)
+        shutil.copyfile(path, folder / name)
 
 
 def drop_local_paths(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""The model that `mtp bundle` and `mtp serve` put in a folder, and its head."""
+"""The model that `mtp bundle` puts in a folder, and its head."""
 
 import warnings
 from dataclasses import replace
@@ -56,12 +56,11 @@ class WholeModel:
                 raise
             return None
 
-    def write(self, folder: Path, merged_dtype: str, as_links: bool = False) -> None:
+    def write(self, folder: Path, merged_dtype: str) -> None:
         """Fill an empty folder. An adapter is merged, and the result stored in `merged_dtype`."""
         small_files = dict(self._small_files)
         if self.is_adapter:
-            spec = replace(self._spec, device="cpu", device_map=None, load_in_4bit=False)
-            base, _ = load_model(replace(spec, dtype=torch.float32))
+            base, _ = load_model(replace(self._spec, device="cpu", dtype=torch.float32))
             is_auto = merged_dtype == "auto"
             merge_adapter(
                 base, stored_dtype(self.base) if is_auto else getattr(torch, merged_dtype)
@@ -69,7 +68,7 @@ class WholeModel:
             base.save_pretrained(folder)
             del small_files[CONFIG_FILE]
         else:
-            model_files.place(model_files.fetch_weights(self.base), folder, as_links)
+            model_files.place(model_files.fetch_weights(self.base), folder)
         model_files.place(small_files, folder)
         model_files.drop_local_paths(folder)
 

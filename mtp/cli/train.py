@@ -168,10 +168,7 @@ def _train(arguments: argparse.Namespace, settings: "Settings") -> None:
                 f"It ended {spare:.1f} minutes early, as further epochs would wear this corpus "
                 f"out. To use the time, give more {'--tokens' if settings.tokens else '--data'}."
             )
-    uses = (
-        "Try it, measure it and serve it" if invocation.can_be_served else "Try it and measure it"
-    )
-    lines.append(f"{uses}:\n{invocation.uses(str(out))}")
+    lines.append(f"Try it, measure it and serve it:\n{invocation.uses(str(out))}")
     print(printable("\n".join(lines)))
 
 
@@ -199,7 +196,7 @@ def _invocation(
     if is_gguf(spec):
         path = Path(spec.source).expanduser()
         address = str(path.absolute()) if path.exists() else spec.source
-        return Invocation(command, address, options, can_be_served=False)
+        return Invocation(command, address, options, suits_vllm=False)
     model = Checkpoint(spec.source, spec.revision)
     return Invocation(command, model.address, options, bool(model.adapter), not spec.quantize)
 

@@ -101,7 +101,7 @@ def _load_weights(
     if spec.quantize:
         _check_quantize_options(checkpoint, spec, is_adapted)
         return load_quantizing(_empty(checkpoint, spec, device), checkpoint, device, spec.quantize)
-    if is_compressed_tensors(checkpoint.config) and not spec.load_in_4bit:
+    if is_compressed_tensors(checkpoint.config) and not (spec.load_in_4bit or spec.multimodal):
         if is_adapted or spec.device_map is not None:
             reason = "an adapter" if is_adapted else "a device map"
         else:

@@ -7,6 +7,7 @@ import torch
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
     AutoTokenizer,
     BitsAndBytesConfig,
     PreTrainedModel,
@@ -35,8 +36,9 @@ def load_pretrained(
         options |= device_map_options(spec.device_map)
     elif options or "quantization_config" in checkpoint.config:
         options["device_map"] = {"": device}  # Quantised weights can't be moved afterwards.
+    auto = AutoModelForMultimodalLM if spec.multimodal else AutoModelForCausalLM
     with explained(checkpoint.source, "a causal language model"):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = auto.from_pretrained(
             checkpoint.model,
             dtype=dtype or "auto",
             trust_remote_code=spec.trust_remote_code,

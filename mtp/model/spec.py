@@ -25,6 +25,7 @@ class ModelSpec:
     trust_remote_code: bool = False
     hub: HubOptions = field(default_factory=HubOptions)
     load_in_4bit: bool = False  # with bitsandbytes, which only the commands offer
+    multimodal: bool = False  # with its parts for images and audio, which only the server uses
 
     def checkpoints(self) -> tuple[Checkpoint, Checkpoint]:
         """Return what the source names, and the whole model: for an adapter, its base."""

@@ -90,7 +90,8 @@ def test_training_resumes_only_on_the_same_quantisation(model, guessable, run, t
     common = ["--out", tmp_path / "head", "--tokens", 1000, "--epochs", 1, "--device", "cpu"]
     printed = run("train", *model[0], *common).out
     assert f"mtp eval {model[0][0]} --head" in printed
-    assert "serve" not in printed
+    assert f"mtp serve {model[0][0]} --head" in printed
+    assert "vllm" not in printed
     assert "had finished" in run("train", *model[0], *common).out
     for other in ([], ["--quantize", "int8"]):
         refusal = run("train", guessable[0], *other, *common, status=1).err
@@ -108,12 +109,9 @@ def test_training_resumes_only_on_the_same_quantisation(model, guessable, run, t
         "extract MODEL --out OUT",
         "graft HEAD MODEL --out OUT",
         "train MODEL --out OUT --dry-run",
-        "serve MODEL",
     ],
 )
 def test_commands_that_need_a_checkpoint_say_so(command, guessable, gguf, run, tmp_path):
-    if command.startswith("serve"):
-        pytest.importorskip("uvicorn")
     known = {"HEAD": guessable[2], "OUT": tmp_path / "out"}
 
     def words(model):
@@ -122,7 +120,7 @@ def test_commands_that_need_a_checkpoint_say_so(command, guessable, gguf, run, t
     refusal = run(*words(gguf), status=1).err
     assert "a GGUF" in refusal
     assert "checkpoint" in refusal
-    status = 1 if command.startswith(("train", "serve")) else 2
+    status = 1 if command.startswith("train") else 2
     refusal = run(*words(guessable[0]), "--quantize", "int8", status=status).err
     assert "--quantize" in refusal
     assert "unrecognized" not in refusal

@@ -38,15 +38,14 @@ class Invocation:
     model: str
     options: Sequence[str] = ()  # for loading the model
     is_adapter: bool = False
-    can_be_served: bool = True
+    suits_vllm: bool = True
 
     def uses(self, head: str) -> str:
         """Return the commands that use the head in this folder, one a line."""
         model, options = shlex.quote(self.model), shlex.join(["--head", head, *self.options])
         lines = [f"mtp generate {model} Hello {options}", f"mtp eval {model} {options}"]
-        if self.can_be_served:
-            lines.append(f"mtp serve {model} {options}")
-        if self.can_be_served and not self.is_adapter:  # vLLM serves only an adapter's base.
+        lines.append(f"mtp serve {model} {options}")
+        if self.suits_vllm and not self.is_adapter:  # vLLM serves only an adapter's base.
             lines.append(
                 f"CONFIG=$(mtp vllm-config {model} --head {shlex.quote(head)}) && "
                 f'vllm serve {model} --speculative-config "$CONFIG"'

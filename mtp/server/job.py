@@ -1,0 +1,47 @@
+"""What passes between the thread that speaks HTTP and the one that runs the model."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from mtp.engine.stats import Stats
+from mtp.server.choice import Choice
+from mtp.server.prompts import Prompt
+from mtp.server.sampling import Settings
+
+
+@dataclass(eq=False, kw_only=True)
+class Task:
+    """Its `results` get what the worker has for it, and then None, or an error."""
+
+    results: asyncio.Queue[Any] = field(default_factory=asyncio.Queue)
+    is_cancelled: bool = False
+
+
+@dataclass(eq=False)
+class Call(Task):
+    """Anything else that needs the model."""
+
+    function: Callable[[], Any]
+
+
+@dataclass(eq=False)
+class Job(Task):
+    """One prompt to answer. Its results are lists of `Update`."""
+
+    prompt: Prompt
+    settings: Settings
+    choices: list[Choice]
+    stats: Stats | None = None  # None if `generate` didn't draft
+    arrival: float = field(default_factory=time.perf_counter)
+    first_token: float | None = None
+
+    @property
+    def new_tokens(self) -> int:
+        return sum(choice.count for choice in self.choices)
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.stats.cached_tokens if self.stats else 0
