@@ -10,7 +10,7 @@ from mtp.server.fields import ChatBody, CompletionBody, Object
 from mtp.server.logprobs import chat_logprobs, completion_logprobs
 from mtp.server.model import ServedModel
 from mtp.server.prompts import text_prompt
-from mtp.server.reply import Reply, event
+from mtp.server.reply import Reply, call_id, event
 
 
 class _Choices(Reply):
@@ -99,8 +99,7 @@ class ChatCompletion(_Choices):
         return {"index": update.index, "delta" if self.body.stream else "message": message} | ending
 
     def _call(self, choice: int, call: ToolCall) -> Object:
-        number, index = self._calls.total(), self._calls[choice]
+        place = {"index": self._calls[choice]} if self.body.stream else {}
         self._calls[choice] += 1
         function = {"name": call.name, "arguments": call.arguments_json}
-        names: Object = {"id": f"{self.id}_tool_call_{number}", "type": "function"}
-        return names | {"function": function} | ({"index": index} if self.body.stream else {})
+        return {"id": call_id(), "type": "function", "function": function, **place}

@@ -1,6 +1,7 @@
 """What the kinds of reply share: the jobs that they wait for, and the form of their events."""
 
 import json
+import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -21,6 +22,11 @@ to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 def event(data: Object) -> str:
     return f"data: {to_json(data)}\n\n"
+
+
+def call_id() -> str:
+    """Mistral's chat templates take back only ids of nine letters and digits."""
+    return secrets.token_hex(5)[:9]
 
 
 class Reply(ABC):

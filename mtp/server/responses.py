@@ -10,7 +10,7 @@ from mtp.server.dialects import Content, Delta, Reasoning, ToolCall
 from mtp.server.errors import ApiError
 from mtp.server.fields import Body, ChatBody, Object, ResponseBody
 from mtp.server.model import ServedModel
-from mtp.server.reply import Reply, event
+from mtp.server.reply import Reply, call_id, event
 
 
 def _as_chat(body: ResponseBody) -> ChatBody:
@@ -96,7 +96,7 @@ class ResponseItems(Reply):
         return done + self._text_event("content_part.done", part=part) + self._close_item()
 
     def _call(self, call: ToolCall) -> str:
-        names = {"call_id": f"{self.id}_tool_call_{len(self._items)}", "name": call.name}
+        names = {"call_id": call_id(), "name": call.name}
         text = self._open_item("fc", type="function_call", arguments="", **names)
         self._items[-1]["arguments"] = call.arguments_json
         text += self._item_event("function_call_arguments.delta", delta=call.arguments_json)

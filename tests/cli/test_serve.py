@@ -1,14 +1,11 @@
-"""transformers' real server and OpenAI's real client, on the loopback interface."""
+"""`mtp serve` as a command: how it starts and ends. tests/server has its API."""
 
-import gc
 import os
 import re
 import shlex
 import shutil
 import signal
 import socket
-import sys
-import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,107 +14,55 @@ import pytest
 import torch
 
 from mtp.cli.main import main
+from mtp.engine.engine import Engine
 from tests import tiny
+from tests.gguf_files import write_gguf
+from tests.server.client import HI, Client, free_port, is_listening, until
 
-openai = pytest.importorskip("openai", reason="needs the serve extra")
+pytest.importorskip("prometheus_client", reason="needs the serve extra")
 PAGE = Path(__file__).parents[2] / "docs/walkthrough.md"
-QUESTIONS = ["Hi", "Where can I read about bees?", "Why?", "Count to ten, slowly."]
 
 
 @pytest.fixture(autouse=True)
-def _environment(monkeypatch, tmp_path):
+def _environment(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    (tmp_path / "temp").mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temp"))
+    monkeypatch.setattr("gc.collect", lambda: 0)  # It would take most of each start.
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
-def while_serving(start, port, ask):
-    """Run a server in this process, which saves importing torch, until `ask` has returned."""
-    has_stopped = threading.Event()
+def while_serving(words, ask, port=None):
+    """Run the command in this process, which saves importing torch, and end it with SIGTERM."""
+    port, has_ended = port or free_port(), threading.Event()
 
     def ask_and_stop():
-        while not has_stopped.wait(0.05):
-            with socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", port)) == 0:
-                    break
-        else:
-            pytest.fail("the server never listened")
+        until(lambda: has_ended.is_set() or is_listening(port))
         try:
-            address = f"http://127.0.0.1:{port}/v1"
-            with openai.OpenAI(base_url=address, api_key="unused", max_retries=0) as client:
-                return ask(client)
+            (model,) = (client := Client(port, "")).openai.models.list()
+            client.name = model.id
+            return ask(client)
         finally:
             os.kill(os.getpid(), signal.SIGTERM)
 
-    before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    before = signal.signal(signal.SIGTERM, signal.SIG_IGN)
     with ThreadPoolExecutor(1) as pool:
         result = pool.submit(ask_and_stop)
         try:
-            with pytest.raises(SystemExit, match="0"):
-                start()
+            assert main(["serve", *map(str, words), "--port", str(port)]) == 0
         finally:
-            has_stopped.set()
+            has_ended.set()
+            result.exception()
             signal.signal(signal.SIGTERM, before)
-            gc.unfreeze()
-        return result.result()
+    return result.result()
 
 
-def interview(client):
-    """Return all that a client can tell of a server's answers."""
-    (name,) = (model.id for model in client.models.list())
-
-    def create(question, **options):
-        messages = [{"role": "user", "content": question}]
-        return client.chat.completions.create(model=name, messages=messages, **options)
-
-    def whole(question, **options):
-        reply = create(question, **options)
-        return reply.choices[0].message.content, reply.choices[0].finish_reason, reply.usage
-
-    def stream(question, **options):
-        *chunks, last = create(
-            question, stream=True, stream_options={"include_usage": True}, **options
-        )
-        text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
-        return text, chunks[-1].choices[0].finish_reason, last.usage
-
-    text = whole("Hi", max_tokens=24)[0]
-    stop = next(character for character in text[3:-1] if character.isascii())
-    sampling = {"temperature": 1.5, "extra_body": {"generation_config": '{"do_sample": true}'}}
-    seen = {
-        (form.__name__, case): form("Hi", max_tokens=24, **options)
-        for form in (whole, stream)
-        for case, options in {
-            "cut": {},
-            "stop": {"stop": [stop]},
-            "biased": {"frequency_penalty": 0.5, "logit_bias": {"70": 2.0}},
-            "sampled": {"seed": 1, **sampling},
-        }.items()
-    }
-    seen["text"] = client.completions.create(model=name, prompt="Once", max_tokens=9).choices
-    with ThreadPoolExecutor(len(QUESTIONS)) as pool:
-        with create("Hi", stream=True, max_tokens=900) as abandoned:
-            next(chunk for chunk in abandoned if chunk.choices[0].delta.content)
-            answers = pool.map(lambda question: stream(question, max_tokens=16), QUESTIONS)
-        seen["beside a client that hangs up"] = list(answers)
-    for wrong in ({"model": "./another"}, {"messages": [{"role": "user", "content": "x" * 2000}]}):
-        with pytest.raises(openai.BadRequestError):
-            client.chat.completions.create(**{"model": name, "messages": []} | wrong)
-    return name, seen
+def generated(capsys, *words):
+    capsys.readouterr()
+    assert main(["generate", str(words[0]), "Hi", *words[1:], "--max-new-tokens", "12"]) == 0
+    return capsys.readouterr().out.removesuffix("\n")
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_the_walk_through_ends_in_a_server_that_drafts_and_answers_as_the_plain_one(
-    guessable, tmp_path, monkeypatch, capfd
-):
+def test_the_walk_through_ends_in_a_server_that_drafts(guessable, tmp_path, monkeypatch, capsys):
     pytest.importorskip("peft")
-    from transformers.cli.serve import Serve
-
     # A folder under the real model's name stands in for it, and training is cut short.
     monkeypatch.chdir(tmp_path)
     shutil.copytree(guessable[0], tiny.REAL_MODEL)
@@ -135,110 +80,90 @@ def test_the_walk_through_ends_in_a_server_that_drafts_and_answers_as_the_plain_
 
     def follow_the_page(client):
         exec(ask, names := {})
-        return names["reply"].usage.completion_tokens, interview(client)
+        return names["reply"].usage.completion_tokens, client.say()
 
-    count, ours = while_serving(lambda: main([*serve, "--tree-size", "3"]), port, follow_the_page)
-    log = re.findall(r"mtp: (\d+) tokens in (\d+) passes", capfd.readouterr().err)
-    assert count == int(log[0][0]) == 24
+    expected = generated(capsys, "librarian")
+    assert while_serving([*serve[1:], "--tree-size", 3], follow_the_page, port) == (24, expected)
+    log = re.findall(r"mtp: (\d+) tokens in (\d+) passes", capsys.readouterr().err)
     assert sum(int(passes) for _, passes in log) < 0.8 * sum(int(tokens) for tokens, _ in log)
-    assert not list((tmp_path / "temp").glob("mtp-serve-*"))
-
-    plain = {
-        "device": "cpu",
-        "dtype": "float32",
-        "host": "127.0.0.1",
-        "port": (port := free_port()),
-    }
-    assert ours == while_serving(lambda: Serve("librarian", **plain), port, interview)
-    assert [ours[1]["stream", case][1] for case in ("cut", "stop")] == ["length", "stop"]
 
 
-@pytest.fixture
-def started(monkeypatch):
-    """Stand in for the server, and note what it is given."""
-    seen = {}
+@pytest.mark.parametrize("kind", ["gguf", "--quantize int4", "16 bits", "--dtype bfloat16"])
+def test_it_loads_as_the_other_commands_do(guessable, tmp_path, capsys, kind):
+    base, words = tiny.load_base(guessable[0]), [guessable[0], *kind.split()]
+    if kind == "gguf":
+        words = [tmp_path / "model.gguf"]
+        write_gguf(words[0], base, "Q4_0")
+    elif kind == "16 bits":
+        words = [shutil.copytree(guessable[0], tmp_path / "narrow")]
+        base.bfloat16().save_pretrained(words[0])
+    expected = generated(capsys, *words, "--device", "cpu", "--raw")
 
-    def serve(name, **options):
-        links = {path.name for path in Path(name).iterdir() if path.is_symlink()}
-        seen.update(options, name=name, links=links, config=Path(name, "config.json").read_text())
+    def ask(client):
+        return client.name, client.complete("Hi").choices[0].text
 
-    monkeypatch.setattr("mtp.cli.server.Serve", serve)
-    return seen
-
-
-def test_it_links_the_weights_keeps_to_the_loopback_and_serves_16_bits(
-    guessable, started, tmp_path
-):
-    model, port = tmp_path / "my-model", ["--port", str(free_port())]
-    tiny.load_base(guessable[0]).bfloat16().save_pretrained(model)
-    tiny.byte_tokenizer().save_pretrained(model)
-    assert main(["serve", str(model), *guessable[1:], *port]) == 0
-    assert started["links"] == {"model.safetensors"}
-    assert [started[key] for key in ("name", "host", "dtype")] == [
-        "my-model",
-        "127.0.0.1",
-        "bfloat16",
-    ]
-    assert main(["serve", *guessable, *port, "--name", "owner/name"]) == 0
-    assert (started["name"], started["dtype"]) == ("owner/name", "float32")
+    assert while_serving([*words, "--device", "cpu"], ask) == (Path(words[0]).name, expected)
+    notes = capsys.readouterr().err
+    assert ("has no MTP head" in notes, "runs on the fused target" in notes) == (True, True)
 
 
-def test_head_none_and_threads_reach_the_models_process(guessable, monkeypatch):
-    seen = {}
+@pytest.mark.usefixtures("threads")
+def test_the_name_head_none_and_threads(guessable, monkeypatch, capsys):
+    monkeypatch.chdir(Path(guessable[0]).parents[1])
+    relative = "/".join(Path(guessable[0]).parts[-2:])
 
-    def serve(name, **_):
-        seen.update(os.environ, hook=Path(name, "custom_generate/generate.py").read_text())
+    def ask(client):
+        client.say(max_tokens=30)
+        return client.openai.models.retrieve(client.name).id, client.metric("mtp_passes_total")
 
-    monkeypatch.setattr("mtp.cli.server.Serve", serve)
-    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
-        monkeypatch.setenv(name, "1000")
-    threads = str(torch.get_num_threads())
-    words = ["--head", "none", "--threads", threads, "--port", str(free_port())]
-    assert main(["serve", guessable[0], *words]) == 0
-    assert "Served(None, " in seen["hook"]
-    assert seen["OMP_NUM_THREADS"] == seen["MKL_NUM_THREADS"] == threads
-
-
-def test_a_closed_terminal_leaves_no_folder(guessable, tmp_path, monkeypatch):
-    def serve(name, **_):
-        assert name == Path(guessable[0]).name
-        assert callable(signal.getsignal(signal.SIGHUP))
-        signal.raise_signal(signal.SIGHUP)
-
-    monkeypatch.setattr("mtp.cli.server.Serve", serve)
-    monkeypatch.chdir(Path(guessable[0]).parent)
-    model, port = f"./{Path(guessable[0]).name}/", str(free_port())
-    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
-    try:
-        with pytest.raises(SystemExit, match="0"):
-            main(["serve", model, *guessable[1:], "--port", port])
-    finally:
-        signal.signal(signal.SIGHUP, before)
-    assert not list((tmp_path / "temp").glob("mtp-serve-*"))
+    words = [f"./{relative}/", "--head", "none", "--no-lookup", "--threads", 2]
+    assert while_serving(words, ask) == (relative, 30)
+    assert (torch.get_num_threads(), "warning" in capsys.readouterr().err) == (2, False)
+    name, passes = while_serving([*guessable, "--name", "a name", "--tree-size", 3], ask)
+    assert (name, passes < 30) == ("a name", True)
 
 
-@pytest.mark.parametrize("file", ["config.json", "tokenizer_config.json", "processor_config.json"])
-def test_a_model_with_code_of_its_own_needs_trust(guessable, started, tmp_path, capsys, file):
-    model = shutil.copytree(guessable[0], tmp_path / "model")
-    (model / "processor_config.json").write_text("{}")
-    (model / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    tiny.edit_json(model / file, auto_map={"AutoProcessor": "own.Own"})
-    tiny.edit_json(model / "config.json", architectures=["OwnForCausalLM"])
-    command = ["serve", str(model), *guessable[1:], "--port", str(free_port())]
-    assert main(command) == 1
-    assert f"auto_map in {file}" in capsys.readouterr().err
-    assert not started
-    assert not (tmp_path / "ran").exists()
-    assert main([*command, "--trust-remote-code"]) == 0
-    assert "OwnForCausalLM" not in started["config"]
+def test_sigterm_ends_an_answer_that_outlasts_its_grace(guessable, monkeypatch):
+    monkeypatch.setattr("mtp.server.server.GRACE_SECONDS", 0)
+
+    def ask(client):
+        monkeypatch.setattr(Engine, "step", lambda _: [])
+        connection = client.send("/v1/chat/completions", {"messages": HI, "stream": True})
+        with connection.getresponse() as stream:
+            os.kill(os.getpid(), signal.SIGTERM)
+            return stream.read().decode()
+
+    assert "the server is shutting down" in while_serving(guessable, ask)
 
 
-def test_a_taken_port_and_a_wrong_head_are_named_before_the_server_starts(
-    guessable, started, capsys
+def test_a_models_own_code_runs_only_on_request(guessable, tmp_path, capsys):
+    model, ran = shutil.copytree(guessable[0], tmp_path / "model"), tmp_path / "ran"
+    code = "from transformers import LlamaForCausalLM\nclass Own(LlamaForCausalLM): pass\n"
+    (model / "own.py").write_text(f"{code}open({str(ran)!r}, 'w').close()")
+    (model / "custom_generate").mkdir()
+    hook = f"open({str(ran)!r}, 'w').close()\ndef generate(*args, **kwargs): 1 / 0"
+    (model / "custom_generate/generate.py").write_text(hook)
+    tiny.edit_json(model / "config.json", auto_map={"AutoModelForCausalLM": "own.Own"})
+
+    def ask(client):
+        return client.say(extra_body={"generation_config": {"num_beams": 2}})
+
+    text = while_serving([model, *guessable[1:]], ask)
+    assert not ran.exists()
+    assert while_serving([model, *guessable[1:], "--trust-remote-code"], ask) == text
+    assert ran.exists()
+    assert "custom_generate gives way" in capsys.readouterr().err
+
+
+def test_a_taken_port_a_wrong_head_and_an_empty_key_end_it_before_it_listens(
+    guessable, capsys, monkeypatch
 ):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["serve", *guessable, "--port", str(taken.getsockname()[1])]) == 1
     assert "another --host or --port" in capsys.readouterr().err
     assert main(["serve", guessable[0], "--head", guessable[0], "--port", str(free_port())]) == 1
     assert "has no MTP head" in capsys.readouterr().err
-    assert not started
+    monkeypatch.setenv("MTP_API_KEY", "")
+    with pytest.raises(SystemExit, match="2"):
+        main(["serve", *guessable])
+    assert "--api-key" in capsys.readouterr().err

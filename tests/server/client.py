@@ -2,6 +2,7 @@
 
 import json
 import socket
+import time
 from http.client import HTTPConnection
 from typing import Any, NamedTuple
 
@@ -75,6 +76,14 @@ def free_port():
 def is_listening(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def until(condition):
+    """The deadline only keeps a broken server from hanging the suite."""
+    deadline = time.monotonic() + 100
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
 
 
 def streamed_text(chunks, index=0):
