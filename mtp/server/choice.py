@@ -42,7 +42,7 @@ class Choice:
         self._index, self._params, self._reader = index, settings.params, reader
         self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=reader is None)
         self._stops = StopStrings(settings.stop_strings)
-        self._has_called = False
+        self._silent_ends, self._has_called = settings.silent_ends, False
         self.count = 0  # of tokens, up to the one that ended it
         self.is_finished = False
 
@@ -55,12 +55,12 @@ class Choice:
         update, text, has_stopped = Update(self._index), "", False
         for token in tokens[self.count : self._params.max_tokens]:
             self.count += 1
-            if has_stopped := token in self._params.stop_token_ids:
+            if has_stopped := token in self._silent_ends:
                 break
             if logprobs:
                 update.logprobs.append((token, logprobs[self.count - 1]))
             text += self._stops.feed(self._detokenizer.add(token))
-            if has_stopped := self._stops.has_matched:
+            if has_stopped := self._stops.has_matched or token in self._params.stop_token_ids:
                 break
         self.is_finished = has_stopped or is_last or self.count == self._params.max_tokens
         if self.is_finished:

@@ -111,7 +111,7 @@ class Message(BaseModel):
 
 
 class ChatBody(Body):
-    neutral = {"modalities": ["text"], "verbosity": "medium", "functions": []}  # noqa: RUF012
+    neutral = {"modalities": ["text"], "verbosity": "medium", "functions": []}
 
     messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)]
     max_completion_tokens: Count | None = None
@@ -184,7 +184,7 @@ class ReasoningOptions(BaseModel):
 class ResponseBody(Body):
     # The first two are for tools that OpenAI runs itself. A prompt is never truncated.
     inert = (*Body.inert, "max_tool_calls", "storage_routing", "truncation")
-    neutral = {"background": False, "top_logprobs": 0}  # noqa: RUF012
+    neutral = {"background": False, "top_logprobs": 0}
 
     input: str | Objects
     instructions: str | None = None

@@ -34,7 +34,7 @@ class Job(Task):
     prompt: Prompt
     settings: Settings
     choices: list[Choice]
-    stats: Stats | None = None  # None if `generate` didn't draft
+    stats: list[Stats] = field(default_factory=list)  # of the engine, or of each `generate`
     arrival: float = field(default_factory=time.perf_counter)
     first_token: float | None = None
 
@@ -44,4 +44,4 @@ class Job(Task):
 
     @property
     def cached_tokens(self) -> int:
-        return self.stats.cached_tokens if self.stats else 0
+        return sum(stats.cached_tokens for stats in self.stats)

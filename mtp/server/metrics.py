@@ -44,15 +44,15 @@ class Metrics:
     def record(self, job: Job) -> None:
         if job.first_token is None:
             return
-        now, stats, prompt = time.perf_counter(), job.stats, len(job.prompt.ids)
-        passes, wait = stats.passes if stats else job.new_tokens, job.first_token - job.arrival
+        now, wait, prompt = time.perf_counter(), job.first_token - job.arrival, len(job.prompt.ids)
+        passes = sum(stats.passes for stats in job.stats) or job.new_tokens
         self._prompt.inc(prompt)
         self._cached.inc(job.cached_tokens)
         self._new.inc(job.new_tokens)
         self._passes.inc(passes)
         self._wait.observe(wait)
         self._duration.observe(now - job.arrival)
-        if stats is not None:
+        for stats in job.stats:
             for source, count in stats.drafted_by_source.items():
                 self._drafted.labels(source).inc(count)
                 self._accepted.labels(source).inc(stats.accepted_by_source[source])

@@ -32,6 +32,7 @@ _UNSET = vars(GenerationConfig()) | GenerationConfig._get_default_generation_par
 class Settings:
     params: SamplingParams  # of the first choice
     stop_strings: list[str]
+    silent_ends: frozenset[int]  # The other end tokens are ordinary text, which the answer keeps.
     grammar: Grammar | None
     beyond_engine: dict[str, Any]  # the options that only `generate` takes
 
@@ -63,7 +64,8 @@ def resolve(
     beyond = {name: options[name] for name in rest if options.get(name) not in (None, _UNSET[name])}
     # The model's own reach `generate` anyway, but a request may also have turned one off.
     given = {name: options[name] for name in rest & body.generation_config.model_fields_set}
-    return Settings(params, stops, grammar, beyond and beyond | given)
+    silent = params.stop_token_ids & {*end_tokens(model.defaults), *model.special_tokens.values()}
+    return Settings(params, stops, silent, grammar, beyond and beyond | given)
 
 
 def _options(model: ServedModel, body: Body) -> dict[str, Any]:

@@ -27,7 +27,7 @@ def warm_up(model: ServedModel, worker: Worker) -> Stats | None:
         chat = {"messages": [{"role": "user", "content": "Hi"}]}
         ChatCompletion(model, ChatBody.model_validate(chat | _JSON), "")
     worker.clear_cache()
-    return first[0].stats
+    return next(iter(first[0].stats), None)
 
 
 def _answer(worker: Worker, jobs: list[Job]) -> None:

@@ -89,7 +89,7 @@ class Worker:
         except Exception as error:
             self._end(task, error)
         else:
-            self._running[task], task.stats = request, request.stats
+            self._running[task], task.stats = request, [request.stats]
 
     def _why_not_engine(self, job: Job) -> str | None:
         if job.prompt.media:
@@ -152,7 +152,7 @@ class Worker:
                     on_tokens = partial(self._between_passes, task, index)
                     tokens = fallback.generate(self._model, task, index, on_tokens)
                     self._send(task, [choice.advance(tokens, is_last=True)])
-                task.stats = self._generate.stats
+                    task.stats += filter(None, [self._generate.stats])  # Beams have none.
         except Exception as error:
             self._end(task, error)
         else:

@@ -25,7 +25,9 @@ def save_chat_model(folder, template=None, **generation):
     base, head = tiny.guessable_model(max_position_embeddings=2048)
     tokenizer = tiny.byte_tokenizer()
     tokenizer.chat_template = template or "{{ motto }}" + tokenizer.chat_template
-    base.lm_head.weight.data[:4] = base.lm_head.weight.data[98:] = 0
+    base.get_input_embeddings().weight.data[:, 0] = 4  # This column then acts as a bias.
+    base.lm_head.weight.data[:, 0] = -8
+    base.lm_head.weight.data[4:98, 0] = 0
     base.generation_config.update(eos_token_id=END, _from_model_config=False, **generation)
     base.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

@@ -182,8 +182,10 @@ def test_an_adapter(serve, folder, plain, tmp_path):
 def test_typed_decisions(client, plain):
     from transformers import pipeline
 
-    asked = {"state": "Rain.", "questions": {"wet": {"type": "noul", "instructions": "Wet?"}}}
+    question = {"type": "choice", "instructions": "Wet?", "criteria": {"a": "Yes", "b": "No"}}
+    asked = {"state": "Rain.", "questions": {"wet": question}}
     expected = pipeline("decision", model=plain.model, tokenizer=plain.tokenizer, device="cpu")
     reply = client.http("/v1/systemone", asked).json
-    assert reply["answers"]["wet"] == pytest.approx(expected(asked)["wet"], abs=1e-4)
+    odds = expected(asked)["wet"]["probabilities"]
+    assert reply["answers"]["wet"]["probabilities"] == pytest.approx(odds, abs=1e-4)
     assert (reply["model"], reply["usage"]["output_tokens"]) == ("tiny", 0)

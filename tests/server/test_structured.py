@@ -14,7 +14,7 @@ TEMPLATE = (
     "{% for tool in tools or () %}{{ tool.function.name }}: <tool_call></tool_call>{% endfor %}"
     "{% for m in messages %}<turn>{{ m.content }}"
     "{% for call in m.tool_calls %}{{ call.function.arguments.city }}{% endfor %}{% endfor %}"
-    "<turn>{% if enable_thinking %}<think>{% endif %}"
+    "<turn><think>{% if not enable_thinking %}</think>{% endif %}"
 )
 CITY = {
     "type": "object",
@@ -26,6 +26,7 @@ WEATHER = {"name": "get_weather", "description": "Get a city's weather.", "param
 TOOLS = [{"type": "function", "function": WEATHER}]
 FORCED = {"type": "function", "function": {"name": "get_weather"}}
 CITIES = [{"city": "Oslo"}, {"city": "Rome"}]
+SECOND_PROMPT = "get_weather: <tool_call></tool_call>.Hi.Oslo.Sun.<think></think>"  # . is <turn>
 THINKING = {"chat_template_kwargs": {"enable_thinking": True}}
 
 
@@ -65,7 +66,7 @@ def test_a_forced_call_and_its_result(client):
     ]
     turns = [*HI, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "Sun"}]
     usage = client.chat(turns, tools=TOOLS, max_tokens=1).usage
-    assert usage.prompt_tokens == len("get_weather: <tool_call></tool_call>.Hi.Oslo.Sun.")
+    assert usage.prompt_tokens == len(SECOND_PROMPT)
 
 
 def test_a_cut_call_is_no_call(client):
@@ -82,7 +83,7 @@ def test_a_call_through_the_responses_api(client):
         assert [item.arguments for item in stream.get_final_response().output] == [call.arguments]
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "Sun"}
     usage = client.respond([*HI, call, result], 1, **fields).usage
-    assert usage.input_tokens == len("get_weather: <tool_call></tool_call>.Hi.Oslo.Sun.")
+    assert usage.input_tokens == len(SECOND_PROMPT)
 
 
 def test_reasoning_is_apart_from_the_content(client):
