@@ -108,6 +108,8 @@ def run(arguments: argparse.Namespace) -> None:
         deadline.cancel()
         for number, handler in before.items():
             signal.signal(number, handler)
+    if signal.SIGINT in signals:
+        raise KeyboardInterrupt
 
 
 def build(arguments: argparse.Namespace) -> "Server":

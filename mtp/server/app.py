@@ -21,7 +21,7 @@ from mtp.server.service import Exchange, Service
 def build_app(model: ServedModel, service: Service, api_key: str | None) -> FastAPI:
     app = FastAPI(title="mtp serve")
     app.add_middleware(Guard, api_key=api_key)
-    is_local = Path(model.base.name_or_path).exists()
+    is_local = Path(str(model.base.name_or_path)).exists()
     card: Object = {"id": model.name, "object": "model", "created": 0}
     card["owned_by"] = "local" if is_local else model.name.rpartition("/")[0]
     card["status"] = {"value": "loaded"}

@@ -6,6 +6,7 @@ from mtp.server.errors import ApiError
 from mtp.server.fields import Object
 from mtp.server.job import Call
 from mtp.server.model import ServedModel
+from mtp.server.prompts import check_length
 from mtp.server.reply import wrong_model
 
 
@@ -14,11 +15,14 @@ def decision_call(model: ServedModel, body: Object) -> Call:
         raise ApiError("the server's transformers has no decisions; upgrade it", status=404)
     from transformers.cli.serving.systemone import SystemOneRequest
     from transformers.decision import DecisionConfig
-    from transformers.pipelines import DecisionPipeline
+    from transformers.pipelines.decision import DecisionPipeline
 
     request = SystemOneRequest.model_validate({"model": model.name} | body, strict=True)
     if request.model != model.name:
         raise wrong_model(model, request.model)
+    check_length(model, str(request.state), "state")
+    for question in request.questions.values():
+        check_length(model, str(question), "questions")
     pipeline = DecisionPipeline(
         model=model.base,
         tokenizer=model.tokenizer,

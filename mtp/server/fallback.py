@@ -48,10 +48,10 @@ def generate(
     inputs = job.prompt.media or {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     device = input_device(base)
     inputs = {name: x.to(device) if torch.is_tensor(x) else x for name, x in inputs.items()}
-    has_beams = settings.beyond_engine.get("num_beams", 1) != 1
+    has_beams = "num_beams" in settings.beyond_engine
     follower = _Follower(on_tokens, is_streamer=not has_beams)
     sampling = {name: getattr(params, name) for name in ("temperature", "top_k", "top_p", "min_p")}
-    options = settings.beyond_engine | (sampling if params.temperature else {})
+    options = settings.overrides | (sampling if params.temperature else {})
     options |= {"generation_mode": "text"} if hasattr(base, "has_talker") else {}  # and no speech
     options |= {
         "do_sample": params.temperature > 0,
@@ -74,7 +74,7 @@ def generate(
             tokenizer=model.tokenizer,
         )
     except (AttributeError, LookupError, TypeError) as error:
-        if not settings.beyond_engine:
+        if not settings.overrides:
             raise
         message = f"transformers refuses this `generation_config`: {first_line(error)}"
         raise ApiError(message, "generation_config") from error

@@ -18,6 +18,8 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA_PARTS = ("image_url", "input_image", "input_audio", "audio_url", "video_url")
 # For each token of the context. A longer text is measured first, as tokenising 4 MB takes 10 s.
 _SAFE_CHARACTERS = 4
+# `tools` is a field. The others would change the tokenizer under the other requests.
+_RESERVED = ("tools", "padding", "truncation", "max_length", "tokenizer_kwargs")
 _VIDEO_FRAMES = 32  # Some processors would load them all.
 
 
@@ -55,8 +57,7 @@ def chat_prompt(model: ServedModel, body: ChatBody) -> Prompt:
         turns = BaseHandler.get_processor_inputs_from_messages(messages, modality)
         render = partial(reader.apply_chat_template, turns, add_generation_prompt=True, **options)
         text = render(tokenize=False)
-        if len(text) > _SAFE_CHARACTERS * model.context:
-            _checked(model, first_tokens(model.tokenizer, text, model.context), "messages")
+        check_length(model, text, "messages")
         inputs = render(tokenize=True, return_dict=True, return_tensors="pt" if media else None)
     except ApiError:
         raise
@@ -68,6 +69,12 @@ def chat_prompt(model: ServedModel, body: ChatBody) -> Prompt:
         ) from error
     ids = torch.as_tensor(inputs["input_ids"]).flatten().tolist()
     return Prompt(_checked(model, ids, "messages"), text, inputs if media else {})
+
+
+def check_length(model: ServedModel, text: str, param: str) -> None:
+    """Refuse a text that is far too long, without tokenising it all."""
+    if len(text) > _SAFE_CHARACTERS * model.context:
+        _checked(model, first_tokens(model.tokenizer, text, model.context), param)
 
 
 def _media_in(model: ServedModel, messages: list[Object]) -> set[str]:
@@ -89,8 +96,8 @@ def _template_variables(body: ChatBody, template: str) -> Object:
             variables["enable_thinking"] = False
         else:
             raise unsupported("reasoning_effort", "the model has no such levels, so leave it out")
-    if "tools" in body.chat_template_kwargs:
-        raise unsupported("chat_template_kwargs", "give `tools` as a field of the request")
+    if reserved := body.chat_template_kwargs.keys() & _RESERVED:
+        raise unsupported("chat_template_kwargs", f"leave out `{min(reserved)}`")
     return variables | body.chat_template_kwargs
 
 

@@ -25,7 +25,7 @@ def _as_chat(body: ResponseBody) -> ChatBody:
     if form and form.get("type") == "json_schema":
         form = {"type": "json_schema", "json_schema": form}
     shared = [*Body.model_fields, "tools", "parallel_tool_calls", "chat_template_kwargs"]
-    fields = {"messages": messages, "tool_choice": choice, "response_format": form}
+    fields: Object = {"messages": messages, "tool_choice": choice, "response_format": form}
     fields |= {"max_completion_tokens": body.max_output_tokens}
     fields |= {"reasoning_effort": body.reasoning.effort}
     return ChatBody.model_validate({name: getattr(body, name) for name in shared} | fields)

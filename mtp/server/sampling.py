@@ -34,7 +34,8 @@ class Settings:
     stop_strings: list[str]
     silent_ends: frozenset[int]  # The other end tokens are ordinary text, which the answer keeps.
     grammar: Grammar | None
-    beyond_engine: dict[str, Any]  # the options that only `generate` takes
+    beyond_engine: list[str]  # the options that are set, and that only `generate` takes
+    overrides: dict[str, Any]  # those of that kind that the request gave
 
     def for_choice(self, index: int) -> SamplingParams:
         seed = None if self.params.seed is None else (self.params.seed + index) % 2**64
@@ -61,11 +62,10 @@ def resolve(
         processors=_processors(model, body, options["repetition_penalty"], prompt_length),
     )
     rest = _UNSET.keys() - _INERT - _TAKEN
-    beyond = {name: options[name] for name in rest if options.get(name) not in (None, _UNSET[name])}
-    # The model's own reach `generate` anyway, but a request may also have turned one off.
-    given = {name: options[name] for name in rest & body.generation_config.model_fields_set}
+    beyond = sorted(name for name in rest if options.get(name) not in (None, _UNSET[name]))
+    given = {name: options[name] for name in rest if options.get(name) != model.defaults.get(name)}
     silent = params.stop_token_ids & {*end_tokens(model.defaults), *model.special_tokens.values()}
-    return Settings(params, stops, silent, grammar, beyond and beyond | given)
+    return Settings(params, stops, silent, grammar, beyond, given)
 
 
 def _options(model: ServedModel, body: Body) -> dict[str, Any]:

@@ -3,8 +3,9 @@
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from mtp.engine.engine import Engine
@@ -62,7 +63,8 @@ class Worker:
 
     def run(self, deliver: Deliver) -> None:
         while not self._is_stopped:
-            self._inbox.get()()
+            with suppress(Empty):  # On Windows, no signal interrupts an endless wait.
+                self._inbox.get(timeout=1)()
             self.drain(deliver)
 
     def drain(self, deliver: Deliver) -> None:
@@ -95,7 +97,7 @@ class Worker:
         if job.prompt.media:
             return "images, audio or video"
         if options := job.settings.beyond_engine:
-            return f"the option `{min(options)}`"
+            return f"the option `{options[0]}`"
         if len(job.prompt.ids) + job.settings.params.max_tokens > self.engine.max_length:
             return f"over {self.engine.max_length} tokens"
         return self._obstacle and "this model"
@@ -110,14 +112,14 @@ class Worker:
         while not self._inbox.empty():
             self._inbox.get()()
         try:
-            if self.engine.has_work:
-                self.engine.step()
+            served = set(self.engine.step() if self.engine.has_work else ())
         except Exception as error:
             failure = server_error(error)
             self._results += [(job, failure) for job in self._running]
-            self._running, self.engine = {}, self._new_engine()
+            served, self._running, self.engine = set(), {}, self._new_engine()
         for job, request in list(self._running.items()):
-            self._follow(job, request)
+            if request in served:
+                self._follow(job, request)
         if self._results:
             results, self._results = self._results, []
             self._deliver(results)

@@ -14,6 +14,7 @@ from transformers import (
     LlavaProcessor,
 )
 
+from mtp.train.start import new_head
 from tests import tiny
 from tests.server.client import HI
 
@@ -31,6 +32,7 @@ def save_chat_model(folder, template=None, **generation):
     base.generation_config.update(eos_token_id=END, _from_model_config=False, **generation)
     base.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    head.config = new_head(base).config  # It names the base by its embeddings.
     head.save_pretrained(folder / "mtp_head")
     return folder
 

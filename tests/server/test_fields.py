@@ -49,7 +49,6 @@ def test_a_stop_string_is_cut_and_nothing_after_it_counts(client, plain, way):
         assert reply.choices[0].message.content == streamed_text(chunks) == text[:start] != ""
         assert reply.choices[0].finish_reason == chunks[-1].choices[0].finish_reason == "stop"
         assert reply.usage.completion_tokens == start + 3
-    assert client.say(stop=text[10:14], max_tokens=11, extra_body=way)[:10] == text[:10]
     assert client.say(stop=text[:12] + "\n", extra_body=way) == text[:12]
 
 

@@ -33,7 +33,7 @@ BAD = {
         *({"tool_choice": "required"}, {"tool_choice": "any"}, {"functions": [{"name": "f"}]}),
         *({"response_format": {"type": "xml"}}, schema({"type": "string", "pattern": "("})),
         *({"modalities": ["audio"]}, {"reasoning_effort": "high"}, {"mirostat": 2}),
-        {"chat_template_kwargs": {"tools": [TOOL]}},
+        *({"chat_template_kwargs": value} for value in ({"tools": [TOOL]}, {"truncation": True})),
         {"logprobs": True, "generation_config": {"num_beams": 2}},
         *({"generation_config": {name: "x"}} for name in ("trust_remote_code", "custom_generate")),
         *({"generation_config": {name: "x"}} for name in ("top_k", "no_repeat_ngram_size")),
