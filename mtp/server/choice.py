@@ -1,6 +1,6 @@
 """One of a request's answers, as its tokens become text, reasoning and tool calls."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from transformers import PreTrainedTokenizerBase
@@ -14,20 +14,26 @@ from mtp.server.stop_strings import StopStrings
 
 @dataclass
 class Update:
-    """What a choice has gained: in one step, or in all."""
+    """What a choice has gained: in one step, or in several."""
 
     index: int
     deltas: list[Delta] = field(default_factory=list)
     logprobs: list[tuple[int, Logprobs]] = field(default_factory=list)
     finish_reason: str | None = None
 
-    def extend(self, later: "Update") -> None:
-        self.deltas += later.deltas
-        self.logprobs += later.logprobs
-        self.finish_reason = later.finish_reason
-
     def text(self, kind: type) -> str:
         return "".join(d.text for d in self.deltas if type(d) is kind and hasattr(d, "text"))
+
+
+def merged(updates: Iterable[Update]) -> list[Update]:
+    """Return one update for each choice that has any, in the choices' order."""
+    sums: dict[int, Update] = {}
+    for update in updates:
+        total = sums.setdefault(update.index, Update(update.index))
+        total.deltas += update.deltas
+        total.logprobs += update.logprobs
+        total.finish_reason = update.finish_reason
+    return [sums[index] for index in sorted(sums)]
 
 
 class Choice:

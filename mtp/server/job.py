@@ -29,7 +29,7 @@ class Call(Task):
 
 @dataclass(eq=False)
 class Job(Task):
-    """One prompt to answer. Its results are lists of `Update`."""
+    """One prompt to answer. Its results are each an `Update`."""
 
     prompt: Prompt
     settings: Settings

@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from mtp.server.choice import Update
+from mtp.server.choice import Update, merged
 from mtp.server.errors import ApiError, as_api_error
 from mtp.server.fields import Object
 from mtp.server.guard import json_response, parsed, read_body
@@ -22,6 +22,7 @@ _CLIENT_LEFT = 499  # nginx's status, for the metrics
 _STREAM_HEADERS = (b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")
 
 Prepare = Callable[[Object, str], Reply | Call]  # from the body and the request's id
+_Take = Callable[[list[Any]], Awaitable[None]]
 
 
 @dataclass(frozen=True)
@@ -96,45 +97,41 @@ class Exchange(Response):
         return reply
 
     async def _whole(self, reply: Reply | Call) -> Object:
-        gained: list[Any] = []
+        results: list[Any] = []
 
-        async def keep(result: Any) -> None:
-            gained.append(result)
+        async def keep(new: list[Any]) -> None:
+            results.extend(new)
 
-        if isinstance(reply, Call):
-            await self._run([reply], keep)
-            return dict(gained[0])
-        await self._run(reply.jobs, keep)
-        answers = [Update(index) for index in range(len(reply.jobs) * reply.body.n)]
-        for updates in gained:
-            for update in updates:
-                answers[update.index].extend(update)
-        return reply.whole(answers)
+        await self._run([reply] if isinstance(reply, Call) else reply.jobs, keep)
+        return dict(results[0]) if isinstance(reply, Call) else reply.whole(merged(results))
 
     async def _stream(self, reply: Reply) -> None:
+        async def write(new: list[Update]) -> None:
+            await self._write("".join(map(reply.events, merged(new))))
+
         await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         self._streamed = reply
         await self._write(reply.opening())
-        await self._run(reply.jobs, lambda new: self._write("".join(map(reply.events, new))))
+        await self._run(reply.jobs, write)
         await self._write(reply.closing(), is_last=True)
 
     async def _write(self, text: str, is_last: bool = False) -> None:
         message = {"type": "http.response.body", "body": text.encode(), "more_body": not is_last}
         await self._send(message)
 
-    async def _run(self, tasks: Sequence[Task], take: Callable[[Any], Awaitable[None]]) -> None:
+    async def _run(self, tasks: Sequence[Task], take: _Take) -> None:
         worker, left = self._service.worker, len(tasks)
         try:
             for task in tasks:
                 task.results = self.results
                 worker.submit(task)
             while left:
-                if isinstance(result := await self.results.get(), Exception):
-                    raise result
-                if result is None:
-                    left -= 1
-                else:
-                    await take(result)
+                new = [await self.results.get()]
+                new += [self.results.get_nowait() for _ in range(self.results.qsize())]
+                if error := next((each for each in new if isinstance(each, Exception)), None):
+                    raise error
+                left -= sum(each is None for each in new)
+                await take([each for each in new if each is not None])
         finally:
             for task in tasks:
                 if left:

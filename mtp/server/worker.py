@@ -19,7 +19,11 @@ from mtp.server.job import Call, Job, Task
 from mtp.server.model import ServedModel
 
 Results = list[tuple[Task, Any]]
-Deliver = Callable[[Results], None]  # gets each step's results together
+Deliver = Callable[[Results], None]
+
+# The least time between chunks in mid-answer. The server and a client each spend 0.5 ms on one,
+# and on a CPU all of the kernels' threads wait for the core that they take.
+CHUNK_SECONDS = 0.04
 
 
 class Worker:
@@ -37,6 +41,7 @@ class Worker:
         # What the engine can't serve runs one at a time, and lets the engine step between passes.
         self._others: deque[Task] = deque()
         self._results: Results = []
+        self._due = 0.0  # the time from which those may be delivered
         self._is_stopped = False
 
     def check(self, job: Job) -> None:
@@ -115,13 +120,14 @@ class Worker:
             served = set(self.engine.step() if self.engine.has_work else ())
         except Exception as error:
             failure = server_error(error)
-            self._results += [(job, failure) for job in self._running]
+            for job in self._running:
+                self._end(job, failure)
             served, self._running, self.engine = set(), {}, self._new_engine()
         for job, request in list(self._running.items()):
             if request in served:
                 self._follow(job, request)
-        if self._results:
-            results, self._results = self._results, []
+        if self._results and (now := time.perf_counter()) >= self._due:
+            results, self._results, self._due = self._results, [], now + CHUNK_SECONDS
             self._deliver(results)
 
     def _follow(self, job: Job, request: Request) -> None:
@@ -166,10 +172,10 @@ class Worker:
         return job.choices[index].is_finished or job.is_cancelled or self._is_stopped
 
     def _send(self, job: Job, updates: Sequence[Update | None]) -> None:
-        if job.first_token is None and job.new_tokens:
-            job.first_token = time.perf_counter()
-        if any(updates):
-            self._results.append((job, [update for update in updates if update]))
+        if job.first_token is None and any(updates):
+            job.first_token, self._due = time.perf_counter(), 0.0
+        self._results += [(job, update) for update in updates if update]
 
     def _end(self, task: Task, error: Exception | None = None) -> None:
         self._results.append((task, error and as_api_error(error)))
+        self._due = 0.0

@@ -2,6 +2,7 @@ import argparse
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -55,6 +56,13 @@ def plain(folder):
 def client(folder):
     with _running(folder, "--tree-size", 4) as client:
         yield client
+
+
+@pytest.fixture(autouse=True)
+def _a_chunk_for_each_step(monkeypatch):
+    """A tiny model's whole answer would otherwise come in two."""
+    if find_spec("prometheus_client"):
+        monkeypatch.setattr("mtp.server.worker.CHUNK_SECONDS", 0)
 
 
 class Gate:

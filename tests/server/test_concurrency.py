@@ -42,10 +42,21 @@ def test_a_short_request_ends_before_a_long_one(client, plain, gate):
     gate.steps = 3
     with client.chat(**LONG, stream=True):
         until(lambda: gate.steps == 0)
+        short = client.chat(max_tokens=4, stream=True)
+        until(lambda: load(client) == (1, 1))
         gate.steps = 6
-        assert client.say(max_tokens=4) == plain.say(count=4)
+        assert streamed_text(short) == plain.say(count=4)
         until(lambda: load(client) == (1, 0))
     until(lambda: load(client) == (0, 0))
+
+
+def test_only_the_first_and_last_tokens_hurry(client, plain, gate, monkeypatch):
+    monkeypatch.setattr("mtp.server.worker.CHUNK_SECONDS", 1000)
+    text, gate.steps = plain.say(count=40), 1
+    pieces = (chunk.choices[0].delta.content for chunk in client.chat(max_tokens=40, stream=True))
+    assert (next(pieces), next(pieces)) == (None, text[0])
+    gate.open()
+    assert list(pieces) == [text[1:], None]
 
 
 @pytest.mark.parametrize("stream", [False, True])
