@@ -137,18 +137,30 @@ class Sampler:
 
 def shortlist(scores: _Floats, params: SamplingParams) -> tuple[NDArray[np.intp], _Floats]:
     """Return the tokens that transformers' warpers would leave, and their odds against the best."""
-    top_k = params.top_k
-    least = np.partition(scores, -top_k)[-top_k] if 0 < top_k < len(scores) else -np.inf
-    tokens = np.flatnonzero(scores >= least)
+    tokens = _top_k(scores, params.top_k)
+    scores = scores[tokens]
     with np.errstate(over="ignore"):
-        odds = np.exp((scores[tokens] - scores.max()) / max(params.temperature, 1e-30))
-    least = params.min_p
+        odds = np.exp((scores - scores.max()) / max(params.temperature, 1e-30))
+    is_kept = odds >= params.min_p
     if params.top_p < 1:
         rising = np.sort(odds)
         sums = rising.cumsum(dtype=np.float64)
-        dropped = int(np.searchsorted(sums, (1 - params.top_p) * sums[-1], "right"))
-        least = max(least, rising[min(dropped, len(rising) - 1)])
-    if not least:
-        return tokens, odds
-    kept = np.flatnonzero(odds >= least)
-    return tokens[kept], odds[kept]
+        dropped = min(
+            int(np.searchsorted(sums, (1 - params.top_p) * sums[-1], "right")), len(odds) - 1
+        )
+        is_kept &= odds >= (least := rising[dropped])
+        # 16-bit logits often tie at the cut, and there transformers drops the first.
+        is_kept[np.flatnonzero(odds == least)[: dropped - np.searchsorted(rising, least)]] = False
+    return (tokens, odds) if is_kept.all() else (tokens[is_kept], odds[is_kept])
+
+
+def _top_k(scores: _Floats, k: int) -> NDArray[np.intp]:
+    """Return the best tokens, with any that tie with the last. 0 is all."""
+    if not 0 < k < len(scores):
+        return np.arange(len(scores))
+    # The k-th best of some groups' maxima is a floor, which leaves few scores to partition.
+    size = max(len(scores) // (8 * k), 1)
+    maxima = scores[: len(scores) // size * size].reshape(size, -1).max(0)
+    tokens = np.flatnonzero(scores >= np.partition(maxima, -k)[-k])
+    kept: NDArray[np.intp] = tokens[scores[tokens] >= np.partition(scores[tokens], -k)[-k]]
+    return kept
