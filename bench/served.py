@@ -29,7 +29,6 @@ from mtp.evaluate.prompts import read_prompts, sample
 
 SYSTEM_TOKENS, SLOT_TOKENS = 1500, 2048
 SAMPLING = {"temperature": 0.7, "top_k": 40, "top_p": 0.95, "min_p": 0.05}  # as llama.cpp narrows
-PEER_SETTINGS = ("-fa on", "-fa off")
 PERSON = {
     "name": {"type": "string", "maxLength": 40},
     "born": {"type": "integer", "minimum": 1000, "maximum": 2000},
@@ -88,7 +87,7 @@ class Bench:
 
         self._ours.forget()
         runs = {"`mtp serve`": list(waits(self._ours))}
-        runs |= {name: list(waits(peer)) for name, peer in self._peers(2, PEER_SETTINGS[:1])}
+        runs |= {name: list(waits(peer)) for name, peer in self._peers(2)}
         rows = [(name, f"{a:.2f}", f"{b:.3f}", f"{a / b:.0f}") for name, (a, b) in runs.items()]
         table("Wait for a first token | First turn, s | Second turn, s | Times less", rows)
 
@@ -109,7 +108,7 @@ class Bench:
             speed, texts = run(self._ours, count)
             alone = alone or texts
             equal = f"{sum(map(str.__eq__, texts, alone))} of {len(texts)}"
-            peers = {n: run(peer, count)[0] for n, peer in self._peers(count) if count > 1}
+            peers = {n: run(peer, count)[0] for n, peer in self._peers(count)}
             best = max(peers, key=peers.get, default=None)
             beside = (
                 (f"{peers[best]:.1f} ({best})", f"{speed / peers[best]:.2f}") if best else ("", "")
@@ -169,10 +168,11 @@ class Bench:
         ids = self._models.tokenizer.encode("\n".join(texts[:100]), verbose=False)
         return self._models.tokenizer.decode((ids * SYSTEM_TOKENS)[:SYSTEM_TOKENS], True)
 
-    def _peers(self, slots, settings=PEER_SETTINGS):
+    def _peers(self, slots):
         """Yield a llama-server for each setting, one after another, as each holds much memory."""
         arguments, threads = self._arguments, torch.get_num_threads()
-        for setting in settings if arguments.llama_bin and slots > 1 else ():
+        for choice in arguments.flash_attn if arguments.llama_bin and slots > 1 else ():
+            setting = f"-fa {choice}"
             words = f"-t {threads} -tb {threads} -np {slots} -c {slots * SLOT_TOKENS} {setting}"
             words += " --offline --device none"
             with serving(llama_server(arguments), "-m", arguments.model, *words.split()) as peer:
@@ -191,6 +191,7 @@ def main():
     add_prompt_options(parser)
     add = parser.add_argument
     add("--llama-bin", metavar="FOLDER", help="holds llama-server, to run on the same GGUF file")
+    add("--flash-attn", nargs="+", choices=["on", "off"], default=["on", "off"], help="the peer's")
     add("--parts", nargs="+", choices=parts, default=parts)
     arguments = parser.parse_args()
     if arguments.llama_bin:

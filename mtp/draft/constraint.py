@@ -7,7 +7,10 @@ from torch import Tensor
 
 
 class Constraint(Protocol):
-    """Follows one sequence. `tokens` is its answer so far and then any drafts, on any branch."""
+    """Follows one sequence. `tokens` is its answer so far and then any drafts, on any branch.
+
+    A method raises `ValueError` if the grammar is too large to follow there.
+    """
 
     def mask(self, tokens: Sequence[int], scores: Tensor) -> Tensor:
         """Return a copy of `scores` [vocabulary] in which no forbidden token can be chosen."""

@@ -139,6 +139,14 @@ class TreeBuilder:
         return [child for some in children.values() for child in some]
 
     def _children(self, node: Node) -> list[Node]:
+        try:
+            return self._weighed_children(node)
+        except ValueError:
+            if self._rows[node.row].guide.constraint is None:
+                raise
+            return []  # A grammar has failed. Choosing a token will tell its own request.
+
+    def _weighed_children(self, node: Node) -> list[Node]:
         row, branch = self._rows[node.row], node.branch
         lookup, constraint = row.lookup, row.guide.constraint
         answer = [*row.guide.tokens, *branch] if constraint else []

@@ -13,7 +13,7 @@ from mtp.draft.lookup import Lookup
 
 DEFAULT_BYTES = 2 << 30
 _MAX_TEXTS = 64
-_OBJECT_BYTES = 1500  # for each token: its entries in lookup, and Python's object for its state
+_LOOKUP_BYTES = 1000  # for each token
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +22,7 @@ class Prefix:
 
     tokens: NDArray[np.int64]  # those that the base has read
     base: SavedCache | None
-    states: list[Tensor]  # for the last of the tokens
+    states: Tensor  # [seq, H], for the last of the tokens
     head: SavedCache | None  # with an entry for each of the first states
     head_weights: object  # that made those entries
     lookup: Lookup | None
@@ -79,6 +79,7 @@ class PrefixCache:
         """Add a text, in the place of any that it continues. If too long, add its start."""
         while len(new.tokens) and _count_bytes([new]) > self.limit:
             new = new.cut(len(new.tokens) * 7 // 8)
+            new = replace(new, states=new.states.clone())
         if not len(new.tokens):
             return
         with self._lock:
@@ -86,7 +87,9 @@ class PrefixCache:
             others = [
                 old for old in held if _shared_length(old.tokens, new.tokens) < len(old.tokens)
             ]
-            self._hold([*others, new][-_MAX_TEXTS:])
+            if len(others) >= _MAX_TEXTS:  # A burst of tiny texts mustn't push out a long one.
+                others.remove(min(others[: _MAX_TEXTS // 2], key=lambda old: len(old.tokens)))
+            self._hold([*others, new])
             while self.nbytes > self.limit:
                 self._hold(self._prefixes[1:])
 
@@ -109,5 +112,5 @@ def _count_bytes(prefixes: list[Prefix]) -> int:
     caches = [cache for prefix in prefixes for cache in (prefix.base, prefix.head) if cache]
     parts = {id(part): part for cache in caches for part in cache.parts()}
     shared = sum(tensor.nbytes for part in parts.values() for tensor in part.values())
-    states = (len(p.states) * (p.states[0].nbytes + _OBJECT_BYTES) for p in prefixes if p.states)
-    return shared + sum(states)
+    indexed = sum(prefix.lookup.size for prefix in prefixes if prefix.lookup)
+    return shared + sum(prefix.states.nbytes for prefix in prefixes) + indexed * _LOOKUP_BYTES

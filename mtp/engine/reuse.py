@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 import numpy as np
+import torch
 from transformers import PreTrainedModel
 
 from mtp.block.saved import SavedCache
@@ -56,7 +57,7 @@ class Reuse:
         sequence = batch.sequences[row]
         if (prefix := sequence.prefix) is None:
             return
-        sequence.states = prefix.states.copy()
+        sequence.states = list(prefix.states.unbind())
         if prefix.lookup and sequence.lookup:
             sequence.lookup = prefix.lookup.copy()
             sequence.lookup.rewind(sequence.tokens, len(prefix.tokens))
@@ -90,7 +91,8 @@ class Reuse:
             head = batch.proposer.save(row, sequence.states_in_head, earlier)
         tokens = np.array(sequence.tokens[:-1], np.int64)
         base = batch.target.save(row) if with_keys else None
-        return Prefix(tokens, base, sequence.states, head, self._head_weights, sequence.lookup)
+        states = torch.stack(sequence.states)
+        return Prefix(tokens, base, states, head, self._head_weights, sequence.lookup)
 
     def _head_of(self, prefix: Prefix) -> SavedCache | None:
         is_usable = prefix.head and prefix.head.length and prefix.head_weights is self._head_weights

@@ -53,7 +53,8 @@ class Scheduler:
 
     @property
     def running(self) -> int:
-        return sum(len(batch.sequences) for batch in self._batches)
+        """Another thread may ask, hence the copy."""
+        return sum(len(batch.sequences) for batch in self._batches.copy())
 
     def start_waiting(self) -> list[Request]:
         """Start the requests that there is room for. Return those that fail to."""

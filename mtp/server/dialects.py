@@ -191,9 +191,12 @@ def _answer_schema(response_format: Mapping[str, Any] | None) -> Any:
     match response_format:
         case None | {"type": "text"}:
             return None
-        case {"type": "json_object"}:
+        case {"type": "json_object"} if response_format.get("schema") is None:
             return {"type": "object"}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+        case (
+            {"type": "json_schema", "json_schema": {"schema": dict(schema)}}
+            | {"type": "json_object", "schema": dict(schema)}  # as llama-server takes it
+        ):
             try:
                 return checked(schema)
             except ValueError as error:

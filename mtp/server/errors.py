@@ -1,12 +1,14 @@
 """Errors in OpenAI's shape. `detail` repeats the message, for clients of transformers' server."""
 
 import logging
+import re
 from typing import Any
 
 from pydantic import ValidationError
 
 from mtp.errors import first_line
 
+_TYPE_LABEL = re.compile(r"\[|^str$|^constrained-")  # pydantic's, for a branch of a union
 _LONGEST_MESSAGE = 600  # A library's message may quote a whole image.
 
 
@@ -49,8 +51,9 @@ def _invalid_field(error: ValidationError) -> ApiError:
     errors = error.errors(include_url=False, include_input=False)
     same_field = [each for each in errors if each["loc"][:1] == errors[0]["loc"][:1]]
     worst = max(same_field, key=lambda each: len(each["loc"]))
-    path = [str(part) for part in worst["loc"] if "[" not in str(part) and part != "str"]
+    path = [str(part) for part in worst["loc"] if not _TYPE_LABEL.search(str(part))]
     cause = worst["msg"].removeprefix("Value error, ")
     if worst["type"] == "extra_forbidden":
-        return unsupported(".".join(path))
+        is_misnamed = path == ["repeat_penalty"]  # llama-server's name
+        return unsupported(".".join(path), *["call it `repetition_penalty`"] * is_misnamed)
     return ApiError(f"`{'.'.join(path)}` is not valid: {cause}", path[0])

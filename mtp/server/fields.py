@@ -73,7 +73,7 @@ class Body(Sampling):
     # Fields that can't change an answer, and values at which others ask for nothing.
     inert: ClassVar[tuple[str, ...]] = (
         *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
-        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_prompt"),
     )
     neutral: ClassVar[Object] = {}
 
@@ -108,6 +108,8 @@ class Message(BaseModel):
     content: str | Objects | None = None
     tool_calls: Objects | None = None
     tool_call_id: str | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
 
 
 class ChatBody(Body):

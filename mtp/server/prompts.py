@@ -53,8 +53,7 @@ def chat_prompt(model: ServedModel, body: ChatBody) -> Prompt:
         if message["role"] == "developer" and "developer" not in template:
             message["role"] = "system"
     try:
-        modality = Modality.MULTIMODAL if model.processor else Modality.LLM
-        turns = BaseHandler.get_processor_inputs_from_messages(messages, modality)
+        turns = _turns(messages, Modality.MULTIMODAL if model.processor else Modality.LLM)
         render = partial(reader.apply_chat_template, turns, add_generation_prompt=True, **options)
         text = render(tokenize=False)
         check_length(model, text, "messages")
@@ -69,6 +68,13 @@ def chat_prompt(model: ServedModel, body: ChatBody) -> Prompt:
         ) from error
     ids = torch.as_tensor(inputs["input_ids"]).flatten().tolist()
     return Prompt(_checked(model, ids, "messages"), text, inputs if media else {})
+
+
+def _turns(messages: list[Object], modality: Modality) -> list[Object]:
+    """transformers drops the text beside a call, and the fields that it doesn't know."""
+    convert = partial(BaseHandler.get_processor_inputs_from_messages, modality=modality)
+    texts = convert([message | {"tool_calls": None} for message in messages])
+    return [a | b | c for a, b, c in zip(messages, convert(messages), texts, strict=True)]
 
 
 def check_length(model: ServedModel, text: str, param: str) -> None:

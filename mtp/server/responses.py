@@ -15,10 +15,17 @@ from mtp.server.reply import Reply, call_id, event
 
 def _as_chat(body: ResponseBody) -> ChatBody:
     try:
-        messages = ResponseHandler._normalize_input(dict(body))
+        messages = ResponseHandler._normalize_input({"input": body.input})
     except (HTTPException, LookupError, TypeError) as error:
         message = f"`input` must be text, messages, function calls or their output ({error!r})"
         raise ApiError(message, "input") from error
+    if body.instructions:  # transformers would put them in the place of a system message.
+        messages.insert(0, {"role": "system", "content": body.instructions})
+        if messages[1:] and messages[1]["role"] == "system":  # Many templates take only one.
+            own = messages.pop(1)["content"]
+            parts = [{"type": "text", "text": own}] if isinstance(own, str) else own
+            first = {"type": "text", "text": body.instructions}
+            messages[0]["content"] = [first, *parts] if isinstance(parts, list) else own
     choice, form = body.tool_choice, body.text.format
     if isinstance(choice, dict) and "name" in choice:
         choice = {"type": choice.get("type"), "function": {"name": choice["name"]}}

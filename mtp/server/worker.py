@@ -114,9 +114,9 @@ class Worker:
             self._others.remove(task)
 
     def _step(self) -> None:
-        while not self._inbox.empty():
-            self._inbox.get()()
         try:
+            while not self._inbox.empty():
+                self._inbox.get()()
             served = set(self.engine.step() if self.engine.has_work else ())
         except Exception as error:
             failure = server_error(error)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import LinearAttentionLayer
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
@@ -92,8 +93,12 @@ class Verdicts:
 def fingerprint(base: PreTrainedModel) -> Hashable | None:
     """Describe what the base computes, as far as that shows. With a foreign hook, nothing does."""
     wrapping, is_row_blind = _wrapping(base)
-    weights = [stored(parameter) for parameter in base.parameters()]
-    versions = tuple((w.data_ptr(), w.is_inference() or w._version) for w in weights)
+    weights = [stored(tensor) for tensor in (*base.parameters(), *base.buffers())]
+    # While a weak reference lasts, no other storage can be taken for its own.
+    versions = tuple(
+        (StorageWeakRef(w.untyped_storage()), w.data_ptr(), w.is_inference() or w._version)
+        for w in weights
+    )
     adapters = tuple(
         repr((own["_active_adapter"], own.get("_disable_adapters"), own.get("scaling")))
         for own in map(vars, base.modules())

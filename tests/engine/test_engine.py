@@ -178,15 +178,29 @@ def test_a_request_that_fails_costs_the_others_nothing(name):
     def failing(ids, scores):
         return scores[:, 1 // (12 - ids.shape[1]) * 0 :]
 
+    class TooLarge:
+        def forced(self, tokens, *_):
+            if len(tokens) > 1:
+                raise ValueError
+
+        def allowed(self, tokens, candidates):
+            return [self.forced(tokens) is None] * len(candidates)
+
     base, head = model(name)
     good, *bad = finish(
-        Engine(base, Drafting(head), PrefixCache(), 4),
+        Engine(base, Drafting(head, 3), PrefixCache(), 5),
         ask(ids(9), max_tokens=20),
+        ask(ids(9), constraint=TooLarge()),
         ask(ids(9), processors=[failing]),
         ask([tiny.VOCAB]),
         ask(ids(9), processors=[lambda _, scores: scores - torch.inf]),
     )
-    assert [type(r.error) for r in bad] == [ZeroDivisionError, IndexError, FloatingPointError]
+    assert [type(r.error) for r in bad] == [
+        ValueError,
+        ZeroDivisionError,
+        IndexError,
+        FloatingPointError,
+    ]
     assert good.samplers[0].tokens == plainly(base, ids(9), 20)
 
 

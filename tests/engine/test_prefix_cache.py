@@ -80,6 +80,16 @@ def test_the_least_recently_used_text_goes_and_a_shared_start_is_held_once():
     assert 2 * once - cache.nbytes == 512 * 2 * 2 * 32 * 4  # layers, keys and values, channels
 
 
+def test_it_pins_no_dropped_text_and_tiny_texts_push_out_no_long_one():
+    engine = Engine(tiny.guessable_model()[0], Drafting(None), cache := PrefixCache())
+    turn(engine, ids(200))
+    turn(engine, ids(200)[:20] + ids(5, 1))
+    assert all(p.states.untyped_storage().nbytes() == p.states.nbytes for p in cache._prefixes)
+    finish(engine, *(ask([token], max_tokens=1) for token in range(3, 150)))
+    assert len(cache._prefixes) == 64
+    assert turn(engine, ids(200))[0] == 199
+
+
 @pytest.mark.parametrize("name", ["llama", "olmo"])
 def test_enable_reuses_only_when_asked_and_while_the_model_is_the_same(name):
     base, head = tiny.guessable_model(name)
@@ -103,6 +113,13 @@ def test_enable_reuses_only_when_asked_and_while_the_model_is_the_same(name):
     assert [cached_tokens(**padded([20, 9])) for _ in range(2)][1] == (27 if name == "llama" else 0)
     with torch.no_grad():
         base.model.layers[0].mlp.up_proj.weight.mul_(2)
+    assert [cached_tokens(), cached_tokens()] == [0, 39]
+    layer = base.model.layers[0].mlp.up_proj
+    for _ in range(8):  # The new one often has the old one's address.
+        shape, layer.weight = layer.weight.shape, None
+        layer.weight = torch.nn.Parameter(torch.empty(shape).normal_(0, 0.02))
+        assert cached_tokens() == 0
+    base.model.rotary_emb.inv_freq.mul_(0.25)
     assert [cached_tokens(), cached_tokens()] == [0, 39]
     bases.hooked(base)  # A hook may do anything, and not the same at each call.
     assert [cached_tokens(), cached_tokens()] == [0, 0]

@@ -37,7 +37,7 @@ BAD = {
         {"logprobs": True, "generation_config": {"num_beams": 2}},
         *({"generation_config": {name: "x"}} for name in ("trust_remote_code", "custom_generate")),
         *({"generation_config": {name: "x"}} for name in ("top_k", "no_repeat_ngram_size")),
-        {"generation_config": "[]"},
+        *({"generation_config": "[]"}, {"generation_config": {"num_beams": 17}}),
     ],
     TEXT: [
         *({"prompt": value} for value in (None, "", [], [[]], 7, [260], [-1], "x" * 2048)),

@@ -115,3 +115,23 @@ def test_a_real_model_calls_a_tool_and_reads_its_result(serve):
         assert json.loads(call.function.arguments) == {"city": "Oslo"}
         result = {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": 17}'}
         assert "17" in client.say([*turns, choice.message, result], 40, tools=TOOLS)
+
+
+def test_a_schema_beside_json_object_is_enforced(client):
+    text = client.say(max_tokens=40, response_format={"type": "json_object", "schema": CITY})
+    assert json.loads(text) in CITIES
+
+
+def test_no_part_of_a_conversation_is_dropped(serve, tmp_path):
+    template = (
+        "{% for m in messages %}{{ m.name }}{{ m.reasoning_content }}{{ m.content }}{% endfor %}"
+    )
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    turn = {"role": "assistant", "name": "a", "reasoning_content": "bc", "content": "defg"}
+    with serve(save_chat_model(tmp_path / "tiny", template)) as client:
+        usage = client.chat([turn | {"tool_calls": [call]}], max_tokens=1).usage
+        assert usage.prompt_tokens == len("abcdefg")
+        usage = client.respond(
+            [{"role": "system", "content": "two"}, *HI], instructions="One"
+        ).usage
+        assert usage.input_tokens == len("One twoHi")
