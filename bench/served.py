@@ -151,7 +151,12 @@ class Bench:
             for name, format in formats.items():
                 self._ours.forget()
                 runs[name].append(self._ours.ask(messages, 64, response_format=format))
-        table("JSON | Tokens/s", [(name, f"{rate(answers):.1f}") for name, answers in runs.items()])
+        rows = []
+        for name, answers in runs.items():
+            later = [Answer("", a.tokens - 1, a.seconds - a.wait) for a in answers]
+            length = statistics.mean(answer.tokens for answer in answers)
+            rows.append((name, f"{length:.0f}", f"{rate(answers):.1f}", f"{rate(later):.1f}"))
+        table("JSON | Tokens in an answer | Tokens/s | After the first token", rows)
 
     def _in_process(self, messages, limit):
         base, tokenizer, start = self._models.ours, self._models.tokenizer, time.perf_counter()
