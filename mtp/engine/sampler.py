@@ -149,7 +149,7 @@ def shortlist(scores: _Floats, params: SamplingParams) -> tuple[NDArray[np.intp]
             int(np.searchsorted(sums, (1 - params.top_p) * sums[-1], "right")), len(odds) - 1
         )
         is_kept &= odds >= (least := rising[dropped])
-        # 16-bit logits often tie at the cut, and there transformers drops the first.
+        # 16-bit logits often tie at the cut. Keep as many as transformers, whose pick is arbitrary.
         is_kept[np.flatnonzero(odds == least)[: dropped - np.searchsorted(rising, least)]] = False
     return (tokens, odds) if is_kept.all() else (tokens[is_kept], odds[is_kept])
 

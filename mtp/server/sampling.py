@@ -61,8 +61,8 @@ def resolve(
         logprobs=body.alternatives,
         processors=_processors(model, body, options["repetition_penalty"], prompt_length),
     )
-    if (beams := options.get("num_beams")) not in (None, *range(1, model.max_sequences + 1)):
-        message = f"`num_beams` must be from 1 to {model.max_sequences}, got {beams!r}"
+    if options.get("num_beams") not in (None, *range(1, model.max_sequences + 1)):
+        message = f"`generation_config.num_beams` must be from 1 to {model.max_sequences}"
         raise ApiError(f"{message}; lower it, or raise --max-num-seqs", "generation_config")
     rest = _UNSET.keys() - _INERT - _TAKEN
     beyond = sorted(name for name in rest if options.get(name) not in (None, _UNSET[name]))

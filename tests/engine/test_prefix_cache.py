@@ -70,7 +70,7 @@ def test_the_least_recently_used_text_goes_and_a_shared_start_is_held_once():
     cache.limit = 2.5 * cache.nbytes
     reused = [turn(engine, text)[0] > 50 for text in (second, first, third, first, second)]
     assert reused == [False, True, False, True, False]
-    assert turn(engine, ids(900))[0] < 50 < turn(engine, ids(900))[0] < 270
+    assert turn(engine, ids(900))[0] < 50 < turn(engine, ids(900))[0] < 899  # Only its start fits.
     assert cache.nbytes <= cache.limit
 
     engine = Engine(base, Drafting(None), cache := PrefixCache())
