@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
-from mtp.draft.lookup import LENGTHS, Match
-from mtp.draft.recycling import Hint
+from mtp.draft.lookup import LENGTHS, Hint, Match
 
 Guesses = Sequence[tuple[int, float]]  # the head's best tokens and their probabilities
 Name = tuple[str, object]  # of a weight

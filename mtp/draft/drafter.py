@@ -1,15 +1,22 @@
 """Drafting chains for a decoding loop of the caller's own."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from mtp.block.graphs import Capture, capture_for
-from mtp.draft.levels import DraftSampling, Entries, search
-from mtp.draft.step import FusedStep, Step, backend_of, graphs_for
+from mtp.draft.step import (
+    DraftSampling,
+    Entries,
+    FusedStep,
+    Step,
+    backend_of,
+    drafting_mode,
+    graphs_for,
+    search,
+)
 from mtp.head.module import Head
 
 
@@ -18,13 +25,6 @@ class Draft:
     tokens: Tensor  # [batch, k]
     confidence: Tensor  # [batch, k]: the head's probability for each, to steer depth with
     probs: Tensor | None = None  # None: the drafts are argmaxes, so verify them with q = 1
-
-
-@contextmanager
-def drafting_mode(device: torch.device) -> Iterator[None]:
-    """Draft without autograd, and in the head's own dtype."""
-    with torch.inference_mode(), torch.autocast(device.type, enabled=False):
-        yield
 
 
 class _Rows:

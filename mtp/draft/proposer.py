@@ -12,8 +12,7 @@ from torch import Tensor
 from mtp.block.graphs import Capture
 from mtp.block.saved import SavedCache
 from mtp.draft.calibration import Guesses
-from mtp.draft.levels import DraftSampling, Entries, Levels, search
-from mtp.draft.step import Step, graphs_for
+from mtp.draft.step import DraftSampling, Entries, Levels, Step, graphs_for, search
 
 Branch = tuple[int, ...]  # the drafts from a tree's root to a node
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from mtp.draft.budget import Budget
 from mtp.draft.calibration import Calibration, Candidate
 from mtp.draft.constraint import Constraint
-from mtp.draft.levels import DraftSampling
 from mtp.draft.lookup import Lookup
 from mtp.draft.proposer import Branch, HeadProposer, History
+from mtp.draft.step import DraftSampling
 from mtp.head.module import Head
 
 GUESSES = 8  # of the head's, at each node

@@ -9,14 +9,14 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from mtp.draft.budget import Budget
-from mtp.draft.drafter import drafting_mode
+from mtp.draft.step import drafting_mode
 from mtp.draft.tree import Drafting, Node, TreeBuilder
 from mtp.engine.batch import Batch
 from mtp.engine.prefix_cache import PrefixCache
 from mtp.engine.request import Request
 from mtp.engine.runtime import Runtime, runtime_for
 from mtp.engine.scheduler import Scheduler
-from mtp.target.interface import Tree, UndraftableError
+from mtp.target.interface import Target, Tree, UndraftableError
 from mtp.target.prompts import PromptBatch
 from mtp.target.runner import context_length, input_device, rope_switches
 
@@ -81,7 +81,7 @@ class Engine:
             return ended
         started, depths = time.perf_counter(), self._max_depths(batch)
         chunks = self._scheduler.chunks(batch.target, bool(depths))
-        budget = self._statistics.budget(batch.target, self._is_cpu, max(len(depths), 1))
+        budget = self._budget(batch.target, max(len(depths), 1))
         try:
             trees = self._draft(batch, depths, budget, sum(chunks.values()))
             drafted = time.perf_counter()
@@ -111,6 +111,10 @@ class Engine:
             limits = request.max_depths({n: batch.target.max_depth(rows[n]) for n in decoding})
             depths |= {rows[index]: depth for index, depth in limits.items()}
         return depths
+
+    def _budget(self, target: Target, rows: int) -> Budget:
+        budgets = self._statistics.budgets
+        return budgets.get(target.name, target.sizes, target.skips_padding, self._is_cpu, rows)
 
     def _draft(self, batch: Batch, depths: dict[int, int], budget: Budget, beside: int) -> Trees:
         if not depths or self._drafting.size == 0:

@@ -6,10 +6,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from mtp.draft.tree import Guide
+from mtp.draft.tree import Guide, Node
 from mtp.engine.sampler import Sampler, best_tokens
 from mtp.engine.sequence import Sequence
-from mtp.engine.stats import Stats, count_token
+from mtp.engine.stats import Stats
 from mtp.target.prompts import PromptBatch
 
 
@@ -83,3 +83,19 @@ class Request:
         texts, width = ids.where((ids >= 0) & (ids < vocabulary), 0), self.prompt.mask.shape[1]
         rows = zip(texts.tolist(), self.prompt.padding, guides, strict=True)
         self.sequences = [Sequence(text[padding - width :], guide) for text, padding, guide in rows]
+
+
+def count_token(stats: Stats, node: Node, token: int) -> None:
+    """Note a token that was chosen at a node, and whether a draft there held it."""
+    stats.new_tokens += 1
+    if not node.children:
+        return
+    depth, was_accepted = len(node.branch), token in node.children
+    source = (node.children.get(token) or next(iter(node.children.values()))).source
+    if depth == len(stats.drafted):
+        stats.drafted.append(0)
+        stats.accepted.append(0)
+    stats.drafted[depth] += 1
+    stats.accepted[depth] += was_accepted
+    stats.drafted_by_source[source] = stats.drafted_by_source.get(source, 0) + 1
+    stats.accepted_by_source[source] = stats.accepted_by_source.get(source, 0) + was_accepted

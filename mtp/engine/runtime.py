@@ -3,26 +3,19 @@
 import math
 import warnings
 import weakref
-from collections.abc import Hashable
 from weakref import WeakKeyDictionary
 
 from transformers import Cache, PreTrainedModel
 
 from mtp.block.graphs import Capture, GraphPool
-from mtp.draft.budget import Budget
+from mtp.draft.budget import Budgets
 from mtp.draft.calibration import Calibration
-from mtp.draft.costs import PassCosts
 from mtp.draft.proposer import HeadProposer
 from mtp.engine.prefix_cache import PrefixCache
 from mtp.head.module import Head
-from mtp.target.interface import Target
 from mtp.target.selection import Targets
 from mtp_kernels.backend import ResolvedBackend
 
-_CPU_SIZES = range(16)
-_GPU_SIZES = (0, 1, 3, 7, 15, 31, 63)  # With the root, the widths that have graphs.
-# What a draft adds to a pass over one row, until it has been measured.
-_CPU_COST_PER_DRAFT, _GPU_COST_PER_DRAFT = 0.08, 0.01
 _LEAST_GUESSES = 96
 # Of the recorded rate. That is over all positions, and a round mostly starts after a hard one.
 _FAR_LESS = 0.4
@@ -34,23 +27,8 @@ class Statistics:
     def __init__(self) -> None:
         self.greedy, self.sampled = Calibration(), Calibration()
         self.guesses = self.right_guesses = 0  # the head's first, in greedy decoding
-        self.proposers = GraphPool[HeadProposer]()
+        self.budgets, self.proposers = Budgets(), GraphPool[HeadProposer]()
         self._has_warned = False
-        self._costs: dict[Hashable, PassCosts] = {}
-        self._budgets: dict[Hashable, Budget] = {}
-
-    def budget(self, target: Target, is_cpu: bool, rows: int) -> Budget:
-        """Return the budget for passes over about this many rows."""
-        rows = 1 << (rows - 1).bit_length()
-        sizes = target.sizes or (_CPU_SIZES if is_cpu else _GPU_SIZES)
-        key, pools_rows = (target.name, sizes, rows), target.skips_padding
-        if key not in self._budgets:
-            width = 1 if pools_rows else rows  # Then all batches measure the same costs.
-            per_draft = (_CPU_COST_PER_DRAFT if is_cpu else _GPU_COST_PER_DRAFT) * width**0.5
-            costs = PassCosts(sizes, min(per_draft, 0.9))
-            costs = self._costs.setdefault((target.name, sizes, width), costs)
-            self._budgets[key] = Budget(costs, pools_rows, rows)
-        return self._budgets[key]
 
     def review(self, recorded: float) -> None:
         """Warn once if the head does far worse than it did when it was trained."""

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from mtp.draft.tree import Node
-
 _SOURCES = ("head", "lookup", "both")
 _PHASES = ("prompt", "draft", "verify", "other")
 
@@ -33,22 +31,6 @@ class Stats:
     @property
     def tokens_per_pass(self) -> float:
         return self.new_tokens / self.passes
-
-
-def count_token(stats: Stats, node: Node, token: int) -> None:
-    """Note a token that was chosen at a node, and whether a draft there held it."""
-    stats.new_tokens += 1
-    if not node.children:
-        return
-    depth, was_accepted = len(node.branch), token in node.children
-    source = (node.children.get(token) or next(iter(node.children.values()))).source
-    if depth == len(stats.drafted):
-        stats.drafted.append(0)
-        stats.accepted.append(0)
-    stats.drafted[depth] += 1
-    stats.accepted[depth] += was_accepted
-    stats.drafted_by_source[source] = stats.drafted_by_source.get(source, 0) + 1
-    stats.accepted_by_source[source] = stats.accepted_by_source.get(source, 0) + was_accepted
 
 
 @contextmanager

@@ -14,9 +14,9 @@ from transformers import LogitsProcessor
 from mtp.draft.constraint import Constraint
 from mtp.draft.proposer import Branch
 from mtp.draft.tree import Node
-from mtp.engine.request import Request
+from mtp.engine.request import Request, count_token
 from mtp.engine.sequence import Sequence
-from mtp.engine.stats import Stats, count_token
+from mtp.engine.stats import Stats
 from mtp.generation.forecast import Forecaster, Question
 from mtp.generation.texts import Texts
 from mtp.target.prompts import PromptBatch

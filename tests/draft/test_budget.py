@@ -4,8 +4,7 @@ import random
 
 import pytest
 
-from mtp.draft.budget import Budget
-from mtp.draft.costs import PassCosts
+from mtp.draft.budget import Budget, PassCosts
 
 SMOOTH = [40 + depth for depth in range(7)]
 STEP_AT_FOUR_TOKENS = [53, 62, 65, 93, 100, 107, 114]

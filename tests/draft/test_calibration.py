@@ -3,8 +3,7 @@ import random
 import pytest
 
 from mtp.draft.calibration import Calibration
-from mtp.draft.lookup import Match
-from mtp.draft.recycling import Hint
+from mtp.draft.lookup import Hint, Match
 
 GUESSES = [(1, 0.5), (2, 0.2)]
 

@@ -9,8 +9,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mtp
-from mtp.draft.levels import DraftSampling, Entries, Levels, search
-from mtp.draft.step import FusedStep
+from mtp.draft.step import DraftSampling, Entries, FusedStep, Levels, search
 from mtp.head.draft_weights import prepare_weights
 from tests import reference, tiny
 

@@ -1,5 +1,4 @@
-from mtp.draft.lookup import Lookup, Match
-from mtp.draft.recycling import Hint
+from mtp.draft.lookup import Hint, Lookup, Match
 
 
 def indexed(*tokens):

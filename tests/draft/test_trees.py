@@ -7,9 +7,8 @@ import torch
 from torch.testing import assert_close
 
 import mtp
-from mtp.draft.levels import DraftSampling
 from mtp.draft.proposer import HeadProposer
-from mtp.draft.step import FusedStep
+from mtp.draft.step import DraftSampling, FusedStep
 from tests import bases, reference, tiny
 
 PROMPT = tiny.random_ids(1, 9)

@@ -11,8 +11,7 @@ from torch.testing import assert_close
 import mtp
 from mtp.checkpoint.extracting import extract_head
 from mtp.cli.main import main
-from mtp.draft.levels import DraftSampling, Entries, Levels
-from mtp.draft.step import FusedStep, backend_of
+from mtp.draft.step import DraftSampling, Entries, FusedStep, Levels, backend_of
 from mtp.train.objective.unroll import Chains
 from tests import families, tiny
 from tests.bases import needs_recurrent_history
