@@ -56,6 +56,7 @@ class Guide(Protocol):
     constraint: Constraint | None
     temperature: float  # that does roughly what its sampling does, or 0 if that is greedy
     weight: float  # what an accepted draft is worth, in tokens
+    needs_logits: bool  # for its next token, which may be given
 
     @property
     def tokens(self) -> list[int]:

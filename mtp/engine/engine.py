@@ -16,6 +16,7 @@ from mtp.engine.prefix_cache import PrefixCache
 from mtp.engine.request import Request
 from mtp.engine.runtime import Runtime, runtime_for
 from mtp.engine.scheduler import Scheduler
+from mtp.engine.sequence import Sequence
 from mtp.target.interface import Target, Tree, UndraftableError
 from mtp.target.prompts import PromptBatch
 from mtp.target.runner import context_length, input_device, rope_switches
@@ -128,7 +129,7 @@ class Engine:
     def _verify(self, batch: Batch, trees: Trees, chunks: dict[int, int]) -> list[Request]:
         """Give the sequences their logits, and return the requests that have any."""
         sequences = batch.sequences
-        flat = {row: _flattened(sequences[row].tokens[-1], tree) for row, tree in trees.items()}
+        flat = {row: _flattened(sequences[row], tree) for row, tree in trees.items()}
         outputs = batch.target.forward(flat, chunks)
         for row, output in outputs.items():
             if row in trees:
@@ -186,6 +187,7 @@ class Engine:
         return sum(map(len, paths.values()))
 
 
-def _flattened(last: int, nodes: list[Node]) -> Tree:
-    tokens = [node.branch[-1] if node.branch else last for node in nodes]
-    return Tree(tokens, [-1 if node.parent is None else node.parent.index for node in nodes])
+def _flattened(sequence: Sequence, nodes: list[Node]) -> Tree:
+    tokens = [node.branch[-1] if node.branch else sequence.tokens[-1] for node in nodes]
+    parents = [-1 if node.parent is None else node.parent.index for node in nodes]
+    return Tree(tokens, parents, sequence.guide.needs_logits or len(nodes) > 1)

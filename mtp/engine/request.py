@@ -64,7 +64,8 @@ class Request:
         logits = [self.sequences[index].output.logits for index in indices]
         if len(logits) == 1:
             return best_tokens(logits[0])
-        if logits[0].is_cpu:  # Joining them first would take as long again.
+        # Joining them first saves a GPU launches, and would take a CPU as long again.
+        if logits[0].is_cpu or any(rows.shape[1] == 1 for rows in logits):
             return torch.cat([best_tokens(rows) for rows in logits])
         return best_tokens(torch.cat(logits))
 

@@ -56,7 +56,7 @@ class Sampler:
     The noise depends only on the seed and the place in the answer, so drafts can be shown it.
     """
 
-    weight = 1.0
+    weight, needs_logits = 1.0, True
 
     def __init__(self, params: SamplingParams) -> None:
         if params.max_tokens < 1:
@@ -124,9 +124,10 @@ class Sampler:
             for processor in params.processors:
                 scores = processor(ids, scores[None])[0]
         values = (scores if constraint is None else constraint.mask(self.tokens, scores)).numpy()
-        if not np.isfinite(values.max()):
-            raise FloatingPointError("no token can be chosen: all are ruled out, or one overflows")
-        return self._draw(values) if params.temperature else int(values.argmax())
+        if params.temperature:
+            return self._draw(values)
+        _check_best(values[token := int(values.argmax())])
+        return token
 
     def _draw(self, scores: _Floats) -> int:
         tokens, chances = shortlist(scores, self.params)
@@ -139,8 +140,10 @@ def shortlist(scores: _Floats, params: SamplingParams) -> tuple[NDArray[np.intp]
     """Return the tokens that transformers' warpers would leave, and their odds against the best."""
     tokens = _top_k(scores, params.top_k)
     scores = scores[tokens]
-    with np.errstate(over="ignore"):
-        odds = np.exp((scores - scores.max()) / max(params.temperature, 1e-30))
+    _check_best(best := scores.max())
+    odds = np.exp((scores - best) / max(params.temperature, 1e-20))
+    if params.top_p == 1 and not params.min_p:
+        return tokens, odds
     is_kept = odds >= params.min_p
     if params.top_p < 1:
         rising = np.sort(odds)
@@ -151,7 +154,12 @@ def shortlist(scores: _Floats, params: SamplingParams) -> tuple[NDArray[np.intp]
         is_kept &= odds >= (least := rising[dropped])
         # 16-bit logits often tie at the cut. Keep as many as transformers, whose pick is arbitrary.
         is_kept[np.flatnonzero(odds == least)[: dropped - np.searchsorted(rising, least)]] = False
-    return (tokens, odds) if is_kept.all() else (tokens[is_kept], odds[is_kept])
+    return tokens[is_kept], odds[is_kept]
+
+
+def _check_best(score: float) -> None:
+    if not math.isfinite(score):
+        raise FloatingPointError("no token can be chosen: all are ruled out, or one overflows")
 
 
 def _top_k(scores: _Floats, k: int) -> NDArray[np.intp]:
@@ -161,6 +169,7 @@ def _top_k(scores: _Floats, k: int) -> NDArray[np.intp]:
     # The k-th best of some groups' maxima is a floor, which leaves few scores to partition.
     size = max(len(scores) // (8 * k), 1)
     maxima = scores[: len(scores) // size * size].reshape(size, -1).max(0)
-    tokens = np.flatnonzero(scores >= np.partition(maxima, -k)[-k])
-    kept: NDArray[np.intp] = tokens[scores[tokens] >= np.partition(scores[tokens], -k)[-k]]
+    tokens = np.flatnonzero(~(scores < np.partition(maxima, -k)[-k]))  # A NaN stays, to be seen.
+    near = scores[tokens]
+    kept: NDArray[np.intp] = tokens[~(near < np.partition(near, -k)[-k])]
     return kept

@@ -77,7 +77,9 @@ class Sequence:
     def close_pass(self) -> tuple[list[Node], int]:
         """Return the path and the stale count for the target, and let go of the pass's buffers."""
         path, stale = self._path, self._stale
-        if path:
+        if len(path) == 1:
+            self.states[-1] = self.states[-1].clone()
+        elif path:
             self.states[-len(path) :] = torch.stack(self.states[-len(path) :]).unbind()
         if self.tree:
             del self.output

@@ -52,6 +52,8 @@ class _Padding(NamedTuple):
 class _Row:
     """Guides one sequence's drafts, and holds the choices by which that leads its text."""
 
+    needs_logits = True
+
     def __init__(self, texts: Texts, number: int, temperature: float) -> None:
         self._texts, self.number, self.temperature, self.weight = texts, number, temperature, 1.0
         self.constraint: Constraint | None = texts.constraint()

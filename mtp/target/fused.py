@@ -146,7 +146,8 @@ class FusedTarget:
         for row, count in chunks.items():
             parts[row] = self._prompts[row].table[: min(count, self._prompts[row].chunk)]
         if graphs is None:
-            return self._eager_pass(dict(sorted(parts.items())), width, are_ids)
+            given = [row for row, tree in trees.items() if not tree.needs_logits]
+            return self._eager_pass(dict(sorted(parts.items())), width, are_ids, given)
         rows = range(min(bucket(max(self._rows) + 1), self._cache.rows))
         states, logits = graphs.run(self._graphed_pass, (self._table(parts, rows, width, width),))
         return {
@@ -240,8 +241,9 @@ class FusedTarget:
         return torch.from_numpy(table)
 
     def _eager_pass(
-        self, parts: Mapping[int, _Table], width: int, are_ids: bool
+        self, parts: Mapping[int, _Table], width: int, are_ids: bool, given: list[int]
     ) -> dict[int, ModelOutput]:
+        """The `given` rows need only their states."""
         counts = {row: len(part) for row, part in parts.items()}
         # A CPU's program is recorded for the cache from its first row on.
         rows = range(0 if self._path == "cpu" else min(parts), max(parts) + 1)
@@ -250,7 +252,7 @@ class FusedTarget:
         x = self._layers(table.to(self._device, non_blocking=True), rows.start, embeds)
         if not self.skips_padding:
             x = torch.cat([x[row - rows.start, :count] for row, count in counts.items()])[None]
-        if self._prompts.keys().isdisjoint(counts):
+        if not given and self._prompts.keys().isdisjoint(counts):
             return self._outputs(x, counts)
         wanted = {}
         for row, own in zip(counts, x[0].split(list(counts.values())), strict=True):
@@ -260,10 +262,19 @@ class FusedTarget:
                 prompt.embeds = None if prompt.embeds is None else prompt.embeds[len(own) :]
             if not prompt or not len(prompt.table):
                 wanted[row] = own[-1:] if prompt else own
-        if not wanted:
-            return {}
-        counts = {row: len(own) for row, own in wanted.items()}
-        outputs = self._outputs(torch.cat([*wanted.values()])[None], counts)
+        outputs = {}
+        if given:
+            sizes = [counts[row] for row in given]
+            states = rms_norm(
+                torch.cat([wanted.pop(row) for row in given]), *self.weights.final_norm
+            )
+            zeros = states.new_zeros(len(states), 1)
+            outputs = dict(
+                zip(given, map(ModelOutput, zeros.split(sizes), states.split(sizes)), strict=True)
+            )
+        if wanted:
+            counts = {row: len(own) for row, own in wanted.items()}
+            outputs |= self._outputs(torch.cat([*wanted.values()])[None], counts)
         for row in wanted.keys() & self._prompts.keys():
             outputs |= self._end_prompt(row, outputs[row].logits.clone())
         return outputs

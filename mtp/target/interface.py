@@ -19,6 +19,7 @@ class Tree(NamedTuple):
 
     tokens: list[int]
     parents: list[int]  # -1 for the first, and otherwise an earlier index
+    needs_logits: bool = True  # If not, a target may give one zero for each token in their place.
 
     @property
     def is_chain(self) -> bool:

@@ -59,4 +59,5 @@ class ScriptSampler(CorpusSampler):
         assert isinstance(token, int)
         self.written.append(isinstance(wanted, Write))
         self._wanted = self._script.send(token)
+        self.needs_logits = isinstance(self._wanted, Write)
         return token
