@@ -12,6 +12,8 @@ from mtp_kernels.formats import Format
 from mtp_kernels.quantize import dequantize_rows
 from mtp_kernels.quantized import QuantizedTensor
 
+_AMX_INPUTS = 32  # in a row of a tile
+
 
 class Weight(NamedTuple):
     data: Tensor  # [outputs, inputs]: floats, int8 with a `scale`, or a compact tensor
@@ -45,7 +47,11 @@ class Weight(NamedTuple):
     def multiply(self, x: Tensor) -> Tensor:
         """Return `x @ weight.T + bias` in plain torch."""
         bias = None if self.bias is None else self.bias.to(x.dtype)
-        return F.linear(x, dequantize_rows(self.data, self.scale, x.dtype), bias)
+        matrix = dequantize_rows(self.data, self.scale, x.dtype)
+        if x.is_cpu and x.dtype == torch.bfloat16 and (short := -x.shape[-1] % _AMX_INPUTS):
+            # With AMX, torch reads on into the next row, whose NaN would spoil this one.
+            x, matrix = F.pad(x, (0, short)), F.pad(matrix, (0, short))
+        return F.linear(x, matrix, bias)
 
 
 def split_rows(stacked: Tensor | None, sizes: Sequence[int]) -> Sequence[Tensor | None]:

@@ -73,7 +73,7 @@ def test_the_least_recently_used_text_goes_and_a_shared_start_is_held_once():
     assert turn(engine, ids(900))[0] < 50 < turn(engine, ids(900))[0] < 899  # Only its start fits.
     assert cache.nbytes <= cache.limit
 
-    engine = Engine(base, Drafting(None), cache := PrefixCache())
+    engine = Engine(base, Drafting(None, lookup=False), cache := PrefixCache())
     turn(engine, ids(512) + first[:9])
     once = cache.nbytes
     turn(engine, ids(512) + second[:9])
