@@ -69,3 +69,9 @@ def quick_collections():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("gc.collect", lambda generation=2: 0)
         yield
+
+
+@pytest.fixture
+def without_amx(monkeypatch):
+    """vLLM's AMX kernels for int8 weights and for latent attention take no fp32."""
+    monkeypatch.setattr("torch.cpu._is_amx_tile_supported", lambda: False)

@@ -187,6 +187,7 @@ def test_a_fine_tune_and_settings_that_cost_drafts_are_warned_of(llama, tmp_path
         assert words in line
 
 
+@pytest.mark.usefixtures("without_amx")
 def test_an_int8_base_whose_ignore_list_leaves_out_the_head(llama, tmp_path, log):
     base = shutil.copytree(llama.base, tmp_path / "base")
     tensors = load_file(base / "model.safetensors")

@@ -20,6 +20,7 @@ FAMILIES = ["qwen3.5", "qwen3.5-moe", "qwen3-next", "glm-4.5", "glm-4.7-flash", 
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.usefixtures("without_amx")
 def test_a_native_checkpoint_serves_without_extracting(family, tmp_path, log):
     planted = plant(tmp_path, family)
     config = speculative_config(str(planted.base), num_draft_tokens=3)
