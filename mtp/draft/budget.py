@@ -6,6 +6,8 @@ from bisect import bisect_left
 from collections.abc import Hashable, Sequence
 from itertools import accumulate
 
+from mtp.block.cache import bucket
+
 _CPU_SIZES = range(16)
 _GPU_SIZES = (0, 1, 3, 7, 15, 31, 63)  # With the root, the widths that have graphs.
 # What a draft adds to a pass over one row, until it has been measured.
@@ -167,7 +169,7 @@ class Budgets:
         self, target: str, sizes: Sequence[int] | None, pools_rows: bool, is_cpu: bool, rows: int
     ) -> Budget:
         """`sizes` are the only numbers of drafts that the target offers, if it has such."""
-        rows, sizes = 1 << (rows - 1).bit_length(), sizes or (_CPU_SIZES if is_cpu else _GPU_SIZES)
+        rows, sizes = bucket(rows), sizes or (_CPU_SIZES if is_cpu else _GPU_SIZES)
         if (key := (target, sizes, rows)) not in self._budgets:
             width = 1 if pools_rows else rows  # Then all batches measure the same costs.
             per_draft = (_CPU_COST_PER_DRAFT if is_cpu else _GPU_COST_PER_DRAFT) * width**0.5

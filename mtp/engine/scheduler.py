@@ -16,7 +16,7 @@ from mtp.engine.prefix_cache import PrefixCache
 from mtp.engine.request import Request
 from mtp.engine.reuse import Reuse
 from mtp.engine.runtime import Runtime
-from mtp.target.interface import Target
+from mtp.target.interface import Target, even_chunks
 from mtp.target.runner import input_device
 
 # Tokens of prompts in a pass: for one call, and for a server, whose next request waits for the
@@ -24,7 +24,6 @@ from mtp.target.runner import input_device
 _CPU_CHUNKS, _GPU_CHUNKS = (384, 48), (4096, 1024)
 # For each prompt beside decoding on a CPU. A pass then takes about twice as long as without it.
 _SHARE = 8
-_FEWEST_PADDED = 16
 
 
 class Scheduler:
@@ -83,7 +82,7 @@ class Scheduler:
         """Return how many tokens of which rows' prompts the next pass reads."""
         unread, most = target.unread(), self._chunk
         if not (unread and target.skips_padding):
-            return {row: max(most // len(unread), _FEWEST_PADDED) for row in unread}
+            return even_chunks(unread, most)
         left, chunks = min(_SHARE * len(unread), most) if is_decoding else most, {}
         # A short prompt is read whole and first, so that it doesn't wait for a long one.
         for row in sorted(unread, key=lambda row: unread[row] > most):

@@ -36,8 +36,7 @@ class Server:
         api_key: str | None = None,
     ) -> None:
         """`drafts` are the arguments of `mtp.enable` that say how to draft."""
-        counts = drafts["num_draft_tokens"], drafts["lookup"], drafts["tree_size"]
-        drafting = checked_drafting(head, *counts)
+        drafting = checked_drafting(head, **drafts)
 
         def new_engine() -> Engine:
             cache = PrefixCache(limits.cache_bytes) if limits.cache_bytes else None

@@ -9,6 +9,8 @@ from transformers import Cache
 from mtp.block.saved import SavedCache
 from mtp.target.prompts import PromptBatch
 
+_SMALLEST_CHUNK = 16
+
 
 class UndraftableError(ValueError):
     """Drafts could change the text. The message is a clause that says why."""
@@ -93,9 +95,14 @@ class Target(Protocol):
         """Give `cache` each row's last `count` positions, as plain decoding would have."""
 
 
+def even_chunks(unread: Mapping[int, int], tokens: int) -> dict[int, int]:
+    """Share a pass's tokens among the prompts, as a target that pads them needs."""
+    return {row: max(tokens // len(unread), _SMALLEST_CHUNK) for row in unread}
+
+
 def prefill(target: Target, chunk: int = 384) -> list[ModelOutput]:
     """Read the prompts of a target that has nothing else to do, in the order of its rows."""
     outputs: dict[int, ModelOutput] = {}
     while unread := target.unread():
-        outputs |= target.forward({}, dict.fromkeys(unread, max(chunk // len(unread), 16)))
+        outputs |= target.forward({}, even_chunks(unread, chunk))
     return [outputs[row] for row in sorted(outputs)]

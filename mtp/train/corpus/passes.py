@@ -66,9 +66,10 @@ class Passes:
         advance: Callable[[int], None] = lambda tokens: None,
     ) -> list[tuple[list[int], Tensor]]:
         """Return the tokens that each sampler adds, but for its last, and all the states."""
-        is_one = prompts.count(prompts[0]) == len(prompts)
-        batch = PromptBatch.of_tokens(prompts[:1], len(prompts)) if is_one else None
-        request = Request(batch or PromptBatch.of_tokens(prompts), samplers)
+        if prompts.count(prompts[0]) == len(prompts):
+            request = Request.of_tokens(prompts[0], samplers)
+        else:
+            request = Request(PromptBatch.of_tokens(prompts), samplers)
         # A large batch is bound by arithmetic, so drafts would gain nothing.
         engine = Engine(self._base, Drafting(None, 0, lookup=False), runtime=self._runtime)
         engine.add(request)
