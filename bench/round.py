@@ -16,12 +16,12 @@ from transformers import CompileConfig
 from bench import hardware
 from bench.peaks import peak_bytes, reset_peak
 from bench.planted import SHAPES, planted_base, planted_head
+from mtp.block.families import family_of
 from mtp.cli.options import at_least
 from mtp.evaluate.compiled import with_compilation
 from mtp.evaluate.methods import Method, with_head, with_transformers
 from mtp.evaluate.names import MethodName
 from mtp.model.placement import chosen_device
-from mtp.target.families import FAMILIES
 
 OUR_WARM_UPS = 3  # Whole texts, in which we capture graphs and learn what each size costs.
 PEER_WARM_UP_TOKENS = 4
@@ -89,7 +89,7 @@ def run(arguments):
         flush=True,
     )
 
-    target = "fused" if base.config.model_type in FAMILIES else "general"
+    target = "fused" if family_of(base.config.model_type) else "general"
 
     def figures(method, warm_ups):
         return measure(method, warm_ups, prompt, text, arguments.repeats, device, target)

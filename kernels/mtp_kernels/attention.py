@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mtp_kernels.backend import Backend, ResolvedBackend, resolve_backend
-from mtp_kernels.settings import AttentionMetadata, Caches
+from mtp_kernels.settings import AttentionMetadata, Caches, Scoring
 from mtp_kernels.validation import check_activations, check_caches, check_pair, check_tensor
 
 
@@ -49,20 +49,26 @@ def cache_attention(
 
     path = resolve_backend(backend, q, key_cache, value_cache, positions, verified, mask)
     metadata = AttentionMetadata(positions, positions, positions, verified, mask)
-    return run(path, q, (key_cache, value_cache), window, metadata)
+    return run(path, q, (key_cache, value_cache), Scoring(window), metadata)
 
 
 def run(
     path: ResolvedBackend,
     q: Tensor,
     caches: Caches,
-    window: int | None,
+    scoring: Scoring,
     metadata: AttentionMetadata,
 ) -> Tensor:
     if path == "cpu":
         from mtp_kernels.cpu_ops import calls
 
-        return calls.attention(q, caches, window, metadata)
+        return calls.attention(q, caches, scoring, metadata)
+    if scoring.is_gated:
+        q, gates = q.unflatten(2, (-1, 2)).unbind(3)
+        seen = run(path, q, caches, scoring._replace(is_gated=False), metadata)
+        return seen * gates.flatten(2).sigmoid()
+    window, scale, _ = scoring
+    q = q if scale is None else q * (scale * q.shape[3] ** 0.5)
     tensors = q, *caches, metadata.indices, metadata.verified, metadata.mask
     if path == "torch":
         return _reference(*tensors, window)

@@ -11,10 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mtp_kernels import attention, concat, gate, linear, qkv, residual, swiglu, topk
+from mtp_kernels import attention, concat, delta, experts, gate, linear, qkv, residual, swiglu, topk
 from mtp_kernels.backend import ResolvedBackend
+from mtp_kernels.delta import DeltaCache, DeltaRule
+from mtp_kernels.experts import Choice, Experts, Router
 from mtp_kernels.quantized import QuantizedTensor
-from mtp_kernels.settings import AttentionMetadata, Caches, Norm, Ranking, Rotation
+from mtp_kernels.settings import AttentionMetadata, Caches, Norm, Ranking, Rotation, Scoring
 from mtp_kernels.torch_norm import rms_norm
 from mtp_kernels.weight import Weight
 
@@ -39,9 +41,22 @@ class Ops(Protocol):
     ) -> Tensor:
         """Write the keys and values, and return the queries."""
 
-    def attention(self, q: Tensor, caches: Caches, window: int | None) -> Tensor: ...
+    def attention(self, q: Tensor, caches: Caches, scoring: Scoring) -> Tensor: ...
 
-    def gate(self, x: Tensor, norm: Norm, weight: Weight, values: Tensor) -> Tensor: ...
+    def project(self, x: Tensor, norm: Norm, weights: Sequence[Weight]) -> Tensor:
+        """Return the products, end to end."""
+
+    def delta(self, features: Tensor, rule: DeltaRule, cache: DeltaCache) -> Tensor: ...
+
+    def gate(self, x: Tensor, norm: Norm, weight: Weight, values: Tensor) -> Tensor:
+        """Scale the values by the product's sigmoid. A weight with one row scales them all."""
+
+    def route(self, x: Tensor, norm: Norm, router: Router) -> Choice: ...
+
+    def experts(
+        self, stream: Tensor, x: Tensor, norm: Norm, weights: Experts, choice: Choice
+    ) -> Tensor:
+        """As `add` does, with the chosen experts' results."""
 
     def add(self, stream: Tensor, x: Tensor, weight: Weight) -> Tensor:
         """Return `stream` plus the product. The earlier stream may be overwritten."""
@@ -88,8 +103,22 @@ class EagerOps:
     ) -> Tensor:
         return qkv.run(self._path, x, norm, weights, rotation, caches, self._placed())
 
-    def attention(self, q: Tensor, caches: Caches, window: int | None) -> Tensor:
-        return attention.run(self._path, q, caches, window, self._placed())
+    def attention(self, q: Tensor, caches: Caches, scoring: Scoring) -> Tensor:
+        return attention.run(self._path, q, caches, scoring, self._placed())
+
+    def project(self, x: Tensor, norm: Norm, weights: Sequence[Weight]) -> Tensor:
+        return torch.cat([self.linear(x, norm, weight)[1] for weight in weights], -1)
+
+    def delta(self, features: Tensor, rule: DeltaRule, cache: DeltaCache) -> Tensor:
+        return delta.run(self._path, features, rule, cache, self._placed())
+
+    def route(self, x: Tensor, norm: Norm, router: Router) -> Choice:
+        return experts.route(self._path, x, norm, router)
+
+    def experts(
+        self, stream: Tensor, x: Tensor, norm: Norm, weights: Experts, choice: Choice
+    ) -> Tensor:
+        return experts.run(self._path, stream, x, norm, weights, choice)
 
     def gate(self, x: Tensor, norm: Norm, weight: Weight, values: Tensor) -> Tensor:
         return gate.run(self._path, x, norm, weight, values)

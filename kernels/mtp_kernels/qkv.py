@@ -174,10 +174,8 @@ def _reference(
     caches: Caches,
     metadata: AttentionMetadata,
 ) -> Tensor:
-    (capacity, head_dim), (cos_sin, interleaved, query_gain, key_gain) = (
-        caches[0].shape[2:],
-        rotation,
-    )
+    capacity, head_dim = caches[0].shape[2:]
+    cos_sin, interleaved, query_gain, key_gain, is_gated = rotation
     normed = rms_norm(x, *norm)
     q, k, v = (weight.multiply(normed).unflatten(-1, (-1, head_dim)) for weight in weights)
     angles = cos_sin[metadata.positions.clamp(0, len(cos_sin) - 1)]
@@ -185,7 +183,9 @@ def _reference(
     kept = inside == metadata.slots
     _write(caches[0], rotate(rms_norm(k, key_gain, norm.eps), angles, interleaved), inside, kept)
     _write(caches[1], v, inside, kept)
-    return rotate(rms_norm(q, query_gain, norm.eps), angles, interleaved)
+    queries = q[..., :: 1 + is_gated, :]
+    queries = rotate(rms_norm(queries, query_gain, norm.eps), angles, interleaved)
+    return torch.stack([queries, q[..., 1::2, :]], -2).flatten(-3, -2) if is_gated else queries
 
 
 def _write(cache: Tensor, new: Tensor, slots: Tensor, kept: Tensor) -> None:

@@ -21,6 +21,15 @@ class Rotation(NamedTuple):
     interleaved: bool
     query_gain: Tensor | None = None
     key_gain: Tensor | None = None
+    is_gated: bool = False  # Each head of queries is followed by its gates, which stay as they are.
+
+
+class Scoring(NamedTuple):
+    """How queries meet keys."""
+
+    window: int | None = None
+    scale: float | None = None  # by default, one over the root of a head's size
+    is_gated: bool = False  # See `Rotation`. A head's result is multiplied by its gates' sigmoids.
 
 
 class AttentionMetadata(NamedTuple):
@@ -31,6 +40,7 @@ class AttentionMetadata(NamedTuple):
     indices: Tensor  # in the row's text, or -1 at padding: a token sees no verified slot past it
     verified: Tensor | None = None  # [batch]: the slots that hold text; by default, all
     mask: Tensor | None = None  # [batch, seq, drafts]: which later slots a token sees
+    spans: Tensor | None = None  # int64 [batch, 2], for recurrent layers: see `delta.run`
 
     @classmethod
     def of_text(cls, indices: Tensor) -> "AttentionMetadata":

@@ -1,48 +1,97 @@
 """The weights of decoder blocks, as the tensors that their owner holds."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
-from mtp_kernels.settings import Norm
+from mtp_kernels.delta import DeltaRule
+from mtp_kernels.experts import Experts, Router
+from mtp_kernels.settings import Norm, Scoring
 from mtp_kernels.weight import Weight
 
 
-@dataclass(frozen=True, kw_only=True)
-class BlockWeights:
-    attention_norm: Norm
+class AttentionWeights(NamedTuple):
     qkv: tuple[Weight, ...]
+    out: Weight
+    interleaved: bool  # RoPE's pairs
     query_gain: Tensor | None = None
     key_gain: Tensor | None = None
-    attention_gate: Weight | None = None  # of the same normed input as q, k and v
-    attention_out: Weight
-    mlp_norm: Norm
+    scoring: Scoring = Scoring()
+
+    def has_sizes(self, hidden: int, head_dim: int) -> bool:
+        queries, keys, values = (weight.outputs for weight in self.qkv)
+        queries, rest = divmod(queries, 1 + self.scoring.is_gated)
+        return (
+            all(g is None or g.shape == (head_dim,) for g in (self.query_gain, self.key_gain))
+            and keys == values > 0 == keys % head_dim == queries % keys == rest
+            and all(weight.has_sizes(hidden) for weight in self.qkv)
+            and self.out.has_sizes(queries, hidden)
+        )
+
+
+class DeltaWeights(NamedTuple):
+    projections: tuple[Weight, ...]  # whose results, end to end, are the rule's features
+    out: Weight
+    rule: DeltaRule
+
+    def has_sizes(self, hidden: int, head_dim: int) -> bool:
+        return (
+            self.rule.has_sizes()
+            and all(weight.has_sizes(hidden) for weight in self.projections)
+            and sum(weight.outputs for weight in self.projections) == self.rule.features
+            and self.out.has_sizes(self.rule.outputs, hidden)
+        )
+
+
+class MlpWeights(NamedTuple):
     gate_up: tuple[Weight, ...]
     down: Weight
-    interleaved: bool  # RoPE's pairs
-    window: int | None = None
+    share: Weight | None = None  # [1, H]: the sigmoid of its product scales a shared expert
+
+    def has_sizes(self, hidden: int) -> bool:
+        inner = self.gate_up[0].outputs
+        return (
+            all(weight.has_sizes(hidden, inner) for weight in self.gate_up)
+            and self.down.has_sizes(inner, hidden)
+            and (self.share is None or (self.share.has_sizes(hidden, 1) and self.down.bias is None))
+        )
+
+
+class MoeWeights(NamedTuple):
+    router: Router
+    experts: Experts
+
+    def has_sizes(self, hidden: int) -> bool:
+        count = self.router.weight.outputs
+        return self.router.has_sizes(hidden) and self.experts.has_sizes(count, hidden)
+
+
+class BlockWeights(NamedTuple):
+    mixer_norm: Norm
+    mixer: AttentionWeights | DeltaWeights
+    mlp_norm: Norm
+    mlp: MlpWeights | None  # beside routed experts, the shared ones
+    moe: MoeWeights | None = None
 
     def has_sizes(self, hidden: int, head_dim: int) -> bool:
         """Say whether the tensors fit together."""
-        (queries, keys, values), inner = (w.outputs for w in self.qkv), self.gate_up[0].outputs
-        gains = self.attention_norm.gain, self.mlp_norm.gain, self.query_gain, self.key_gain
-        sizes = zip(gains, (hidden, hidden, head_dim, head_dim), strict=True)
+        gains = self.mixer_norm.gain, self.mlp_norm.gain
         return (
-            all(gain is None or gain.shape == (size,) for gain, size in sizes)
-            and keys == values > 0 == keys % head_dim == queries % keys
-            and all(weight.has_sizes(hidden) for weight in self.qkv)
-            and (self.attention_gate is None or self.attention_gate.has_sizes(hidden, queries))
-            and self.attention_out.has_sizes(queries, hidden)
-            and all(weight.has_sizes(hidden, inner) for weight in self.gate_up)
-            and self.down.has_sizes(inner, hidden)
+            all(gain is None or gain.shape == (hidden,) for gain in gains)
+            and self.mixer.has_sizes(hidden, head_dim)
+            and all(part is None or part.has_sizes(hidden) for part in (self.mlp, self.moe))
         )
 
-    def weights(self) -> Iterator[Weight]:
-        every = *self.qkv, self.attention_gate, self.attention_out, *self.gate_up, self.down
-        return filter(None, every)
 
-    def tensors(self) -> Iterator[Tensor | None]:
-        yield from (self.attention_norm.gain, self.query_gain, self.key_gain, self.mlp_norm.gain)
-        for weight in self.weights():
-            yield from weight[:3]
+def leaves(weights: object) -> Iterator[object]:
+    """Yield every tensor and setting in some nested tuples."""
+    if isinstance(weights, tuple | list):
+        for part in weights:
+            yield from leaves(part)
+    else:
+        yield weights
+
+
+def tensors_of(weights: object) -> list[Tensor]:
+    return [leaf for leaf in leaves(weights) if isinstance(leaf, Tensor)]

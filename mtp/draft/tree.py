@@ -59,6 +59,10 @@ class Guide(Protocol):
     needs_logits: bool  # for its next token, which may be given
 
     @property
+    def revocable(self) -> int:
+        """How many of its last tokens may yet be taken back."""
+
+    @property
     def tokens(self) -> list[int]:
         """The answer so far."""
 

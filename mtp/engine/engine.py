@@ -190,4 +190,5 @@ class Engine:
 def _flattened(sequence: Sequence, nodes: list[Node]) -> Tree:
     tokens = [node.branch[-1] if node.branch else sequence.tokens[-1] for node in nodes]
     parents = [-1 if node.parent is None else node.parent.index for node in nodes]
-    return Tree(tokens, parents, sequence.guide.needs_logits or len(nodes) > 1)
+    guide = sequence.guide
+    return Tree(tokens, parents, guide.needs_logits or len(nodes) > 1, guide.revocable)

@@ -48,7 +48,7 @@ class Reuse:
                 known = max(prompt.cached - padding, 0)
                 prefix = conversation.find(None, sequence.tokens[:known])
                 sequence.prefix = prefix if prefix and len(prefix.tokens) == known else None
-        if not cache and name != "fused":
+        if not cache and (name != "fused" or not prompt.cached):
             return prompt
         return replace(prompt, prefixes=[s.prefix.base if s.prefix else None for s in sequences])
 

@@ -56,7 +56,7 @@ class Sampler:
     The noise depends only on the seed and the place in the answer, so drafts can be shown it.
     """
 
-    weight, needs_logits = 1.0, True
+    weight, needs_logits, revocable = 1.0, True, 0
 
     def __init__(self, params: SamplingParams) -> None:
         if params.max_tokens < 1:

@@ -61,6 +61,10 @@ class _Row:
         self.lead: list[_Choice] = []
 
     @property
+    def revocable(self) -> int:
+        return len(self.lead)
+
+    @property
     def ahead(self) -> list[int]:
         return [choice.token for choice in self.lead]
 

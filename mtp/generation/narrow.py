@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from mtp.block.families import family_of
 from mtp.checkpoint.files import Checkpoint
 from mtp.checkpoint.schemes import head_tensors
 from mtp.engine.runtime import runtime_for
@@ -12,7 +13,6 @@ from mtp.errors import CheckpointError
 from mtp.model.loading import Loaded, load_model
 from mtp.model.placement import chosen_device
 from mtp.model.spec import ModelSpec
-from mtp.target.families import FAMILIES
 
 _HALF_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
@@ -43,7 +43,7 @@ def load_narrow(spec: ModelSpec) -> Loaded | None:
 def _may_be_fused(checkpoint: Checkpoint) -> bool:
     """Tell what can be told without loading. A model's own code may build on a known family."""
     config = checkpoint.config
-    is_known = config.get("model_type") in FAMILIES or "auto_map" in config
+    is_known = family_of(str(config.get("model_type"))) is not None or "auto_map" in config
     return is_known and not checkpoint.adapter and "quantization_config" not in config
 
 

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from mtp.block.rope import Rope
-from mtp.block.weights import BlockWeights
+from mtp.block.weights import AttentionWeights, BlockWeights, MlpWeights, tensors_of
 from mtp.head.config import HeadConfig
 from mtp.head.layer import HeadLayer
 from mtp.head.rope import rope_of
 from mtp_kernels import quantize_rows
 from mtp_kernels.compact import CompactTensor, stored
 from mtp_kernels.quantized import QuantizedTensor
-from mtp_kernels.settings import Norm
-from mtp_kernels.weight import Weight
+from mtp_kernels.settings import Norm, Scoring
+from mtp_kernels.weight import Weight, split_rows
 
 if TYPE_CHECKING:
     from mtp.head.transformers_layer import TransformersLayer
@@ -58,8 +58,7 @@ class DraftWeights:
         yield from (self.embeddings, self.final_gain, *self.output[:3], self.token_ids)
         for layer in self.layers:
             yield from (*(norm.gain for norm in layer.norms), *layer.projection[:3])
-            if isinstance(layer.block, BlockWeights):
-                yield from layer.block.tensors()
+            yield from tensors_of(layer.block)
 
 
 def prepare_weights(head: HeadParts) -> DraftWeights:
@@ -88,11 +87,9 @@ def state_of(head: HeadParts) -> object:
     config = head.config
     copied: list[Tensor] = [head.final_gain]
     for layer in head.layers:
-        for name, weight in layer.named_parameters(recurse=False):
-            is_copy = config.draft_int8 or (name == "qkv" and config.attention_gate)
-            copied += (
-                [weight] if weight.ndim == 1 else [weight[0], weight.sum(1)] if is_copy else []
-            )
+        for weight in layer.parameters(recurse=False):
+            if weight.ndim == 1 or config.draft_int8:
+                copied += [weight] if weight.ndim == 1 else [weight[0], weight.sum(1)]
     ids, output = head.draft_vocab, head.output
     copied += [] if ids is None else [ids]
     if not isinstance(output, CompactTensor):  # That is read-only.
@@ -124,21 +121,19 @@ def _layer(layer: HeadLayer, config: HeadConfig) -> LayerWeights:
 
 
 def _block(layer: HeadLayer, config: HeadConfig) -> BlockWeights:
-    parts = layer.split_qkv(layer.qkv)
-    biases = [None] * len(parts) if layer.qkv_bias is None else layer.split_qkv(layer.qkv_bias)
-    q, k, v, *gates = (_weight(config, *pair) for pair in zip(parts, biases, strict=True))
-    return BlockWeights(
-        attention_norm=_norm(config, layer.attention_gain),
-        qkv=(q, k, v),
+    parts, biases = (split_rows(rows, config.qkv_sizes) for rows in (layer.qkv, layer.qkv_bias))
+    attention = AttentionWeights(
+        qkv=tuple(_weight(config, cast(Tensor, m), b) for m, b in zip(parts, biases, strict=True)),
+        out=_weight(config, layer.attention_out),
+        interleaved=config.rope_interleaved,
         query_gain=_gain(config, layer.query_gain),
         key_gain=_gain(config, layer.key_gain),
-        attention_gate=gates[0] if gates else None,
-        attention_out=_weight(config, layer.attention_out),
-        mlp_norm=_norm(config, layer.mlp_gain),
-        gate_up=tuple(_weight(config, half) for half in layer.gate_up.chunk(2)),
-        down=_weight(config, layer.down),
-        interleaved=config.rope_interleaved,
+        scoring=Scoring(is_gated=config.attention_gate),
     )
+    gate_up = tuple(_weight(config, half) for half in layer.gate_up.chunk(2))
+    mlp = MlpWeights(gate_up, _weight(config, layer.down))
+    norms = _norm(config, layer.attention_gain), _norm(config, layer.mlp_gain)
+    return BlockWeights(norms[0], attention, norms[1], mlp)
 
 
 def _gain(config: HeadConfig, gain: Tensor | None) -> Tensor | None:

@@ -1,22 +1,23 @@
 """The fused target: the base's own weights on our block."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 from transformers import Cache
 
 from mtp.block.cache import KeyValueCache, bucket
-from mtp.block.forward import CacheAttention, decoder_block
+from mtp.block.forward import CacheAttention, GatedDelta, Mixer, decoder_block
 from mtp.block.graphs import Graphs, Tensors
+from mtp.block.recurrent import RecurrentCache
 from mtp.block.runner import ProgramRunner, runner_for
 from mtp.block.saved import CacheEntries, SavedCache
-from mtp.target.interface import ModelOutput, Tree
+from mtp.target.exchange import Exchange
+from mtp.target.interface import CHECKPOINT_FROM_END, ModelOutput, Tree
 from mtp.target.prompts import PromptBatch
 from mtp.target.weights import BaseWeights
 from mtp_kernels.addresses import Addresses
@@ -28,8 +29,8 @@ from mtp_kernels.torch_norm import rms_norm
 _RESERVED_NEW_TOKENS = 384
 _MAX_GRAPHED_WIDTH = 64
 # A pass's input is one table. For each token it has the id, the slot, the position, the index in
-# the text and the row's verified slots, and then the mask of a tree.
-_COLUMNS = 5
+# the text, the row's verified slots and its span, and then the mask of a tree.
+_SPAN, _COLUMNS = 5, 7
 _Table = NDArray[np.int64]
 
 
@@ -39,6 +40,7 @@ class Workspace:
 
     key: Hashable
     cache: KeyValueCache
+    recurrent: RecurrentCache | None
     graphs: Graphs | None
 
 
@@ -47,6 +49,8 @@ class _Row:
     length: int  # in slots, with all of its prompt
     shift: int  # from an index to a position
     prefix: SavedCache | None
+    # Of its recurrent layers, if it is to be saved.
+    checkpoints: dict[int, CacheEntries] | None = None
 
 
 @dataclass
@@ -69,17 +73,18 @@ class FusedTarget:
     def __init__(self, weights: BaseWeights, path: ResolvedBackend, workspace: Workspace) -> None:
         self.weights, self.workspace, self._path = weights, workspace, path
         self._cache, self._graphs = workspace.cache, workspace.graphs
+        self._recurrent = workspace.recurrent
         self.skips_padding = path == "cpu" and self._graphs is None
         shared = path, weights.embeddings.dtype, self._cache
         self._runner = (
-            ProgramRunner(self._cache, weights.tensors(), pads=False)
+            ProgramRunner(self._cache, weights.tensors, pads=False)
             if self.skips_padding
-            else runner_for(*shared, weights.tensors())
+            else runner_for(*shared, weights.tensors)
         )
         # Apart, since a runner looks at all its tensors' addresses before each run.
         self._output_runner = runner_for(*shared, [weights.final_norm.gain, *weights.output[:3]])
-        self._graphed = Addresses(weights.tensors() if self._graphs else ())
-        self._device, self._window = self._cache.entries.device, weights.window
+        self._graphed = Addresses(weights.tensors if self._graphs else ())
+        self._device, self._window = self._cache.entries.device, min(weights.windows)
         self._rows: dict[int, _Row] = {}
         self._prompts: dict[int, _Prompt] = {}
 
@@ -99,7 +104,8 @@ class FusedTarget:
         }
         self._reserve(added, min(room, _RESERVED_NEW_TOKENS), int(positions.max()) + 1)
         self._rows |= added
-        self._last_added = prompt
+        for row in rows:
+            self._start_recurrence(row, prompt)
         for n, padding in enumerate(prompt.padding):
             if n % prompt.copies:
                 continue
@@ -109,10 +115,16 @@ class FusedTarget:
             indices = mask[n].cumsum()[cached:] - 1
             slots, everything = np.where(mask[n, cached:], indices, -1), indices * 0 + lengths[n]
             table = np.stack([ids[n], slots, positions[n], indices, everything], 1)[first:]
+            table = np.pad(table, ((0, 0), (0, _COLUMNS - _SPAN)))
             embeds = None if are_ids else prompt.inputs[n, first:]
             copies = rows[n : n + prompt.copies]
             self._prompts[rows[n]] = _Prompt(table, embeds, prompt.chunk or len(table), copies)
-        self._take_cached(prompt)
+        # A prompt that has a cache is alone in its target.
+        self._exchange = Exchange(self.weights, self._cache, self._recurrent, prompt)
+        if cached:
+            self._exchange.take()
+            for own in self._rows.values():
+                own.prefix = None  # Its segments may no longer be this row's.
         return rows
 
     def free(self, rows: Sequence[int]) -> None:
@@ -145,6 +157,8 @@ class FusedTarget:
         parts = {row: self._describe(row, tree, width) for row, tree in trees.items()}
         for row, count in chunks.items():
             parts[row] = self._prompts[row].table[: min(count, self._prompts[row].chunk)]
+        for row, part in parts.items() if self._recurrent else ():
+            part[:, _SPAN:_COLUMNS] = self._span(row, trees.get(row), int(part[-1, 1]) + 1)
         if graphs is None:
             given = [row for row, tree in trees.items() if not tree.needs_logits]
             return self._eager_pass(dict(sorted(parts.items())), width, are_ids, given)
@@ -165,23 +179,24 @@ class FusedTarget:
         for row, count in stale.items():
             self._rows[row].length -= count
         self._cache.move(moves)
+        if self._recurrent:
+            self._recurrent.move(moves)
 
     def retire(self, rows: Sequence[int]) -> None:
         """A row without tokens is padding, which costs next to nothing."""
 
     @torch.inference_mode()
     def save(self, row: int) -> SavedCache:
-        return SavedCache.of(self._entries(row), self._rows[row].length, self._rows[row].prefix)
+        own = self._rows[row]
+        saved = SavedCache.of(self._entries(row), own.length, own.prefix)
+        if self._recurrent is None:
+            return saved
+        checkpoints = (own.checkpoints or {}) | self._recurrent.save(row, own.length)
+        return replace(saved, checkpoints=checkpoints)
 
+    @torch.inference_mode()
     def append_to(self, cache: Cache, count: int) -> None:
-        prompt = self._last_added  # One that has a cache is alone in its target.
-        mask = F.pad(prompt.mask, (0, count - prompt.inputs.shape[1]), value=True)
-        slots = (mask.cumsum(1) - 1).clamp_min(0)[:, -count:].to(self._device)
-        rows = torch.arange(len(slots), device=self._device)[:, None]
-        dtype = self.weights.embeddings.dtype
-        for index, layer in enumerate(self._cache.layers):
-            keys, values = (entries[rows, :, slots].transpose(1, 2).to(dtype) for entries in layer)
-            cache.update(keys, values, index)
+        self._exchange.give(cache, count, self._path)
 
     def _entries(self, row: int) -> CacheEntries:
         return {"all": self._cache.entries[:, :, row]}
@@ -195,37 +210,43 @@ class FusedTarget:
             [used[row].length if row in used else 0 for row in range(max(rows) + 1)],
         )
 
+    def _start_recurrence(self, row: int, prompt: PromptBatch) -> None:
+        if self._recurrent is None:
+            return
+        own = self._rows[row]
+        own.checkpoints = {} if prompt.prefixes and not prompt.cached else None
+        self._recurrent.clear(row)
+        if own.prefix and own.prefix.checkpoints:
+            self._recurrent.load(row, first := own.prefix.checkpoints[own.prefix.length])
+            if own.checkpoints is not None:
+                own.checkpoints[own.prefix.length] = first
+
+    def _span(self, row: int, tree: Tree | None, stop: int) -> tuple[int, int]:
+        assert self._recurrent is not None
+        own = self._rows[row]
+        lag = tree.revocable if tree else CHECKPOINT_FROM_END * (own.checkpoints is not None)
+        return self._recurrent.advance(row, min(own.length - lag, stop), stop)
+
     def _check_ids(self, ids: _Table) -> None:
         """As torch's own lookup would."""
         if not 0 <= ids.min() <= ids.max() < len(self.weights.embeddings):
             raise IndexError(f"token ids must be from 0 to {len(self.weights.embeddings) - 1}")
-
-    def _take_cached(self, prompt: PromptBatch) -> None:
-        """Even a cache that we filled is read again, as an edit to it may leave no other trace."""
-        visible, every = prompt.mask[:, : prompt.cached], slice(None)
-        slots: tuple[Tensor | slice, ...] = slice(len(visible)), every, slice(prompt.cached)
-        columns = slots
-        if not visible.all():
-            rows, places = (index.to(self._device) for index in visible.nonzero(as_tuple=True))
-            slots = rows, every, (visible.cumsum(1) - 1).to(self._device)[rows, places]
-            columns = rows, every, places
-        is_continued = bool(prompt.prefixes) and all(prompt.prefixes)
-        for index, *given in prompt.cached_entries():
-            for ours, whole in zip(self._cache.layers[index], given, strict=True):
-                theirs = whole.to(self._device)[columns]
-                if is_continued and theirs.dtype != ours.dtype:
-                    exact = ours[slots]  # Keep the digits that their dtype has rounded off.
-                    theirs = exact.where(exact.to(theirs.dtype) == theirs, theirs)
-                ours[slots] = theirs.to(ours.dtype)
-        for row in self._rows.values() if prompt.cached else ():
-            row.prefix = None  # Its segments may no longer be this row's.
 
     def _describe(self, row: int, tree: Tree, width: int) -> _Table:
         length, shift = self._rows[row].length, self._rows[row].shift
         nodes = enumerate(zip(tree.tokens, *tree.ancestry(width), strict=True))
         return np.array(
             [
-                [token, length + node, length + depth + shift, length + depth, length, *ancestors]
+                [
+                    token,
+                    length + node,
+                    length + depth + shift,
+                    length + depth,
+                    length,
+                    0,
+                    0,
+                    *ancestors,
+                ]
                 for node, (token, depth, ancestors) in nodes
             ]
         )
@@ -286,7 +307,7 @@ class FusedTarget:
             unread = self._prompts[row].embeds
             assert unread is not None
             embeds[row - rows.start, :count] = unread[:count]
-        return embeds
+        return embeds * self.weights.embedding_scale
 
     def _end_prompt(self, row: int, logits: Tensor) -> dict[int, ModelOutput]:
         prompt, entries, length = (
@@ -294,8 +315,14 @@ class FusedTarget:
             self._cache.entries,
             self._rows[row].length,
         )
+        checkpoints = self._rows[row].checkpoints
+        if self._recurrent and checkpoints is not None:
+            checkpoints |= self._recurrent.save(row, length)
         for copy in prompt.copies[1:]:
             entries[:, :, copy, :, :length] = entries[:, :, row, :, :length]
+            if self._recurrent:
+                self._recurrent.copy(row, copy)
+                self._rows[copy].checkpoints = checkpoints
         return dict.fromkeys(prompt.copies, ModelOutput(logits, torch.cat(prompt.states)))
 
     def _outputs(self, x: Tensor, counts: Mapping[int, int]) -> dict[int, ModelOutput]:
@@ -304,21 +331,34 @@ class FusedTarget:
 
     def _layers(self, table: Tensor, first_row: int = 0, embeds: Tensor | None = None) -> Tensor:
         """Run the table's tokens, or those embeddings, through every block."""
-        ids, slots, positions, indices, verified = table[..., :_COLUMNS].unbind(2)
-        trees = (verified[:, 0], table[..., _COLUMNS:].bool()) if table.shape[2] > _COLUMNS else ()
+        ids, slots, positions, indices, verified = table[..., :_SPAN].unbind(2)
+        trees = (
+            (verified[:, 0], table[..., _COLUMNS:].bool())
+            if table.shape[2] > _COLUMNS
+            else (None, None)
+        )
         rows = slice(first_row, None if self._path == "cpu" else first_row + len(table))
 
         def blocks(ops: Ops, x: Tensor) -> Tensors:
-            x = ops.embed(x, self.weights.embeddings) if embeds is None else x
-            for layer, block in enumerate(self.weights.blocks):
-                x = decoder_block(ops, block, CacheAttention(self._cache, layer, rows), x)
+            weights, mixers = self.weights, self._mixers(rows)
+            x = ops.embed(x, weights.embeddings, weights.embedding_scale) if embeds is None else x
+            for layer, block in enumerate(weights.blocks):
+                x = decoder_block(ops, block, mixers[layer], x)
             return (x,)
 
-        metadata, x = (
-            AttentionMetadata(slots, positions, indices, *trees),
-            ids if embeds is None else embeds,
-        )
+        spans = table[:, 0, _SPAN:_COLUMNS] if self._recurrent else None
+        metadata = AttentionMetadata(slots, positions, indices, *trees, spans)
+        x = ids if embeds is None else embeds
         return self._runner.run(blocks, embeds is None, (x,), metadata)[0]
+
+    def _mixers(self, rows: slice) -> dict[int, Mixer]:
+        mixers: dict[int, Mixer] = {}
+        for index, layer in enumerate(self.weights.attentions):
+            mixers[layer] = CacheAttention(self._cache, index, rows)
+        for index, layer in enumerate(self.weights.deltas):
+            assert self._recurrent is not None
+            mixers[layer] = GatedDelta(self._recurrent.layer(index, rows))
+        return mixers
 
     def _project(self, x: Tensor) -> Tensors:
         """Return the final states and the logits."""
@@ -326,7 +366,12 @@ class FusedTarget:
         def project(ops: Ops, x: Tensor) -> Tensors:
             return ops.linear(x, self.weights.final_norm, self.weights.output)
 
-        return self._output_runner.run(project, "logits", (x,))
+        states, logits = self._output_runner.run(project, "logits", (x,))
+        divisor = self.weights.logit_divisor
+        return states, logits if divisor == 1 else logits.div_(divisor)
 
     def _graphed_pass(self, table: Tensor) -> Tensors:
-        return self._project(self._layers(table))
+        x = self._layers(table)
+        if self._recurrent:  # A capture runs this twice, and the states must advance only once.
+            table[..., _SPAN] = table[..., _SPAN + 1]
+        return self._project(x)

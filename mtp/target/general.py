@@ -14,7 +14,7 @@ from transformers.cache_utils import LinearAttentionLayer
 
 from mtp.block.cache import bucket
 from mtp.block.saved import CacheEntries, SavedCache
-from mtp.target.interface import ModelOutput, Tree
+from mtp.target.interface import CHECKPOINT_FROM_END, ModelOutput, Tree
 from mtp.target.layers import UNLIMITED
 from mtp.target.prompts import PromptBatch, fit
 from mtp.target.recurrent import (
@@ -33,8 +33,6 @@ _RESERVED_NEW_TOKENS = 256
 _CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 16, 512
 # Each width is a graph to compile, and each token of a recurrent pass a state to hold.
 _COMPILED_SIZES, _RECURRENT_SIZES = (0, 3, 7, 15), range(8)
-# A template's opening of an answer may be gone by the next turn, so states are saved before it.
-_CHECKPOINT_FROM_END = 16
 
 
 class Abilities(NamedTuple):
@@ -270,7 +268,7 @@ class GeneralTarget:
         count, states = prompt.inputs.shape[1], list[Tensor]()
         starts, checkpoint = {*range(skipped, count, prompt.chunk or count)}, None
         if prompt.prefixes and any(isinstance(layer, LinearAttentionLayer) for layer in layers):
-            starts.add(checkpoint := max(count - _CHECKPOINT_FROM_END, skipped))
+            starts.add(checkpoint := max(count - CHECKPOINT_FROM_END, skipped))
         for start, stop in pairwise([*sorted(starts), count]):
             if states:
                 if start == checkpoint:

@@ -10,6 +10,8 @@ from mtp.block.saved import SavedCache
 from mtp.target.prompts import PromptBatch
 
 _SMALLEST_CHUNK = 16
+# A template's opening of an answer may be gone by the next turn, so states are saved before it.
+CHECKPOINT_FROM_END = 16
 
 
 class UndraftableError(ValueError):
@@ -22,6 +24,7 @@ class Tree(NamedTuple):
     tokens: list[int]
     parents: list[int]  # -1 for the first, and otherwise an earlier index
     needs_logits: bool = True  # If not, a target may give one zero for each token in their place.
+    revocable: int = 0  # how many of the tokens before it may yet be called stale
 
     @property
     def is_chain(self) -> bool:

@@ -3,13 +3,15 @@
 import warnings
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedModel
+from transformers.cache_utils import LinearAttentionLayer
 
 from mtp.block.cache import KeyValueCache
 from mtp.block.graphs import Capture, GraphPool, Graphs, capture_for
+from mtp.block.recurrent import RecurrentCache
 from mtp.block.rope import Rope
 from mtp.target.abilities import Verdicts
 from mtp.target.checks import NoReferenceError, Trial
@@ -18,6 +20,7 @@ from mtp.target.general import GeneralTarget
 from mtp.target.interface import Target
 from mtp.target.layers import UNLIMITED
 from mtp.target.prompts import PromptBatch
+from mtp.target.reader import Gains
 from mtp.target.runner import takes_positions
 from mtp.target.stock import NotFusableError
 from mtp.target.weights import BaseWeights, read_weights
@@ -45,6 +48,7 @@ class Targets:
         """
         self._path, self._capture, self._takes_bf16 = path, capture, takes_bf16
         self._failures: dict[Hashable, str | None] = {}
+        self._gains: Gains = {}
         self._verdicts, self._graphs = Verdicts(), GraphPool[Workspace]()
 
     @property
@@ -92,13 +96,13 @@ class Targets:
 
     @torch.inference_mode()
     def _fusion(self, base: PreTrainedModel) -> _Fusion:
-        weights = read_weights(base, self._takes_bf16)
+        weights = read_weights(base, self._gains, self._takes_bf16)
         device = weights.embeddings.device
         if device.type not in ("cpu", "cuda"):
             raise NotFusableError(f"it has no kernels for {device.type}")
         if torch.is_autocast_enabled(device.type):
             raise NotFusableError("autocast changes the base's arithmetic")
-        if weights.window < 2:
+        if min(weights.windows) < 2:
             raise NotFusableError("the base's window holds only one token")
         path = self._path or ("cpu" if device.type == "cpu" else "triton")
         if path != "torch" and (cause := obstacle(path, [weights.embeddings])):
@@ -131,14 +135,26 @@ class Targets:
 
     def _workspace(self, key: Hashable, fusion: _Fusion, rope: Rope, batch: int) -> Workspace:
         weights, like = fusion.weights, fusion.weights.embeddings.new_empty(0)
+        activations = like.float() if fusion.path == "cpu" else like
         if fusion.path == "cpu":
             from mtp_kernels.cpu_ops.processor import CONVERTS_FP16  # A GPU machine may lack Numba.
 
             # In fp32, a few thousand tokens would outweigh a quantised model itself.
             like = like.half() if weights.is_quantized and CONVERTS_FP16 else like.float()
-        cache = KeyValueCache(len(weights.blocks), batch, weights.kv_heads, rope, like)
+        layers, kv_heads = len(weights.attentions), weights.kv_heads
+        cache = KeyValueCache(layers, batch, kv_heads, rope, like, weights.head_dim)
+        rules = [mixer.rule for mixer in weights.deltas.values()]
+        recurrent = RecurrentCache(len(rules), rules[0], cache, activations) if rules else None
         capture = self._capture or capture_for(like.device)
-        return Workspace(key, cache, capture and Graphs(capture, cache))
+        return Workspace(key, cache, recurrent, capture and Graphs(capture, cache))
+
+
+def _rows_and_heads(layer: Any) -> tuple[int, ...] | None:
+    if isinstance(layer, LinearAttentionLayer):
+        held = layer.recurrent_states[0]
+    else:
+        held = layer.keys if layer.get_seq_length() else None
+    return None if held is None else tuple(held.shape[:2])
 
 
 def _check_prompt(weights: BaseWeights, prompt: PromptBatch) -> None:
@@ -149,14 +165,17 @@ def _check_prompt(weights: BaseWeights, prompt: PromptBatch) -> None:
             f"{list(prompt.inputs.shape)}"
         )
     if prompt.cached:
-        layers = prompt.cache_layers
-        shapes = [layer.keys.shape[:2] if layer.get_seq_length() else None for layer in layers]
-        if shapes != [(len(mask), weights.kv_heads)] * len(weights.blocks):
+        heads = {n: mixer.rule.key_heads * mixer.rule.group for n, mixer in weights.deltas.items()}
+        shapes = [(len(mask), heads.get(n, weights.kv_heads)) for n in range(len(weights.blocks))]
+        if list(map(_rows_and_heads, prompt.cache_layers)) != shapes:
             raise ValueError("the cache is of another base or batch size; pass this one's, or none")
     if not mask.any(1).all():
         raise NotFusableError("a prompt is masked entirely")
-    if weights.window < UNLIMITED and (mask[:, :-1] & ~mask[:, 1:]).any():
-        raise NotFusableError("masked tokens inside a prompt count in the base's sliding window")
+    if (weights.deltas or min(weights.windows) < UNLIMITED) and (mask[:, :-1] & ~mask[:, 1:]).any():
+        where = "recurrent layers" if weights.deltas else "sliding window"
+        raise NotFusableError(f"masked tokens inside a prompt count in the base's {where}")
+    if prompt.planes is not None and prompt.planes.any():
+        raise NotFusableError("the prompt has images, which give positions several axes")
     # Their angles come from a table.
     limit = max(weights.context, mask.shape[1])
     if (

@@ -12,7 +12,7 @@ from torch.nn.modules import module as torch_module
 from transformers import GenerationMixin, masking_utils
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from mtp.target.families import FAMILIES, KNOWN_OPTIONS, Family
+from mtp.block.families import FAMILIES, KNOWN_OPTIONS, Family
 
 _ATTENTION = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3")
 LIBRARIES = ("transformers.", "torch.", "kernels.")
@@ -22,6 +22,10 @@ _HELPERS = {
     **dict.fromkeys(
         ("apply_rotary_pos_emb", "rotate_half", "repeat_kv", "eager_attention_forward")
     ),
+    **dict.fromkeys(
+        ("causal_conv1d_forward", "causal_conv1d_fn", "causal_conv1d_update", "l2norm")
+    ),
+    **dict.fromkeys(("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")),
     "create_causal_mask": masking_utils.__name__,
     "create_sliding_window_causal_mask": masking_utils.__name__,
 }
@@ -81,9 +85,9 @@ class StockCode:
             if helper is not None and _origin(helper) != (home or self._home, name):
                 raise NotFusableError(f"transformers' {name} has been replaced")
         prepare = getattr(base.prepare_inputs_for_generation, "__func__", None)
-        if prepare is None or _origin(prepare)[0] != GenerationMixin.__module__:
+        if prepare is None or _origin(prepare)[0] not in (GenerationMixin.__module__, self._home):
             raise NotFusableError("the base prepares its inputs in its own way")
-        self._check_config(base.config)
+        self._check_config(base.config.get_text_config())
 
     def expect(self, module: Any, kind: str | type[nn.Module]) -> Any:
         """Return `module` if it runs as the family's class with that ending does, or that class."""
@@ -115,7 +119,7 @@ class StockCode:
             read = _options_read(self._home) | _options_read(masking_utils.__name__)
         except OSError as error:
             raise NotFusableError("transformers' source isn't installed") from error
-        for name in read - KNOWN_OPTIONS:
+        for name in read.difference(KNOWN_OPTIONS, self.family.options.split()):
             if getattr(config, name, None) is not None:
                 raise NotFusableError(f"the config's option {name} is unknown to it")
         if not getattr(config, "is_causal", True):

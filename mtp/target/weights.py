@@ -1,22 +1,23 @@
 """Finding a base's weights, where they lie, if it computes exactly what our block does."""
 
 import copy
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel, activations
+from transformers import PreTrainedModel
 
 from mtp.block.rope import Rope
-from mtp.block.weights import BlockWeights
-from mtp.model.linear import QuantizedLinear
+from mtp.block.weights import AttentionWeights, BlockWeights, DeltaWeights, leaves, tensors_of
 from mtp.target.layers import UNLIMITED
+from mtp.target.reader import CheckingReader, Gains
 from mtp.target.runner import attention_windows, context_length
 from mtp.target.stock import NotFusableError, StockCode
-from mtp_kernels.compact import CompactTensor, stored
-from mtp_kernels.formats import Format
+from mtp_kernels.compact import stored
+from mtp_kernels.quantized import QuantizedTensor
 from mtp_kernels.settings import Norm
 from mtp_kernels.weight import Weight
 
@@ -30,15 +31,34 @@ class BaseWeights:
     blocks: list[BlockWeights]
     final_norm: Norm
     output: Weight
+    embedding_scale: float
+    logit_divisor: float
     rotary: Any  # the base's module
-    kv_heads: int
+    head_dim: int
     context: int
     hub_kernels: Hashable  # that transformers has put in the place of the family's code
 
+    @cached_property
+    def attentions(self) -> dict[int, AttentionWeights]:
+        mixers = enumerate(block.mixer for block in self.blocks)
+        return {layer: mixer for layer, mixer in mixers if isinstance(mixer, AttentionWeights)}
+
+    @cached_property
+    def deltas(self) -> dict[int, DeltaWeights]:
+        mixers = enumerate(block.mixer for block in self.blocks)
+        return {layer: mixer for layer, mixer in mixers if isinstance(mixer, DeltaWeights)}
+
+    @cached_property
+    def tensors(self) -> list[Tensor]:
+        return tensors_of((self.embeddings, self.blocks, self.final_norm, self.output))
+
     @property
-    def window(self) -> int:
-        """The shortest of any layer."""
-        return min(block.window or UNLIMITED for block in self.blocks)
+    def kv_heads(self) -> int:
+        return next(iter(self.attentions.values())).qkv[1].outputs // self.head_dim
+
+    @property
+    def windows(self) -> list[int]:
+        return [mixer.scoring.window or UNLIMITED for mixer in self.attentions.values()]
 
     def rope(self, last_position: int) -> Rope:
         """Return the frequencies that a prompt gets if its greatest position is that."""
@@ -51,122 +71,78 @@ class BaseWeights:
 
     @property
     def is_quantized(self) -> bool:
-        weights = self.output, *(weight for block in self.blocks for weight in block.weights())
-        return any(isinstance(weight.format, Format) for weight in weights)
-
-    def tensors(self) -> Iterator[Tensor | None]:
-        yield from (self.embeddings, self.final_norm.gain, *self.output[:3])
-        for block in self.blocks:
-            yield from block.tensors()
+        return any(isinstance(tensor, QuantizedTensor) for tensor in self.tensors[1:])
 
     def describe(self) -> tuple[Hashable, Hashable]:
         """Return all that the first-use check depends on, and then the addresses that it reads."""
-        tensors = [None if tensor is None else stored(tensor) for tensor in self.tensors()]
-        shapes = tuple(None if t is None else (t.shape, t.dtype) for t in tensors)
-        settings = tuple((block.interleaved, block.window) for block in self.blocks)
-        own = self.embeddings.dtype, self.embeddings.device, self.kv_heads, self.final_norm.eps
-        kind = own, shapes, settings, self.hub_kernels
-        return kind, tuple(tensor.data_ptr() for tensor in tensors if tensor is not None)
+        parts = tuple(
+            (stored(leaf).shape, stored(leaf).dtype) if isinstance(leaf, Tensor) else leaf
+            for leaf in leaves((self.embeddings, self.blocks, self.final_norm, self.output))
+        )
+        own = (
+            self.embeddings.dtype,
+            self.embeddings.device,
+            self.embedding_scale,
+            self.logit_divisor,
+        )
+        addresses = tuple(stored(tensor).data_ptr() for tensor in self.tensors)
+        return (own, parts, self.head_dim, self.hub_kernels), addresses
 
 
-def read_weights(base: PreTrainedModel, takes_bf16: bool = False) -> BaseWeights:
+def read_weights(base: PreTrainedModel, gains: Gains, takes_bf16: bool = False) -> BaseWeights:
     """Raise `NotFusableError` for a base that may compute anything else. See `Weight`."""
     try:
-        return _Reader(base, takes_bf16).read()
+        return _read(base, gains, takes_bf16)
     except AttributeError as error:  # A module was deleted, or transformers has renamed one.
         raise NotFusableError(f"the base lacks a part: {error}") from error
 
 
-class _Reader:
-    def __init__(self, base: PreTrainedModel, takes_bf16: bool) -> None:
-        self._code = code = StockCode(base)
-        self._takes_bf16 = takes_bf16
-        self._base, self._family = code.expect(base, "ForCausalLM"), code.family
-        self._model = code.expect(base.model, "Model")
-        self._like: Tensor = code.expect(self._model.embed_tokens, nn.Embedding).weight
-        self._eps: float = code.expect(self._model.norm, "RMSNorm").variance_epsilon
-        self._rotary = code.expect(self._model.rotary_emb, "RotaryEmbedding")
-        self._head_dim, self._hidden = 2 * len(self._rotary.inv_freq), self._like.shape[-1]
-
-    def read(self) -> BaseWeights:
-        base, model, config = self._base, self._model, self._model.config
-        if self._like.dtype not in _DTYPES or self._head_dim > _MAX_HEAD_DIM:
-            raise NotFusableError(f"no kernel takes {self._like.dtype} heads of {self._head_dim}")
-        if model.embed_tokens.max_norm is not None:
-            raise self._code.refusal(model.embed_tokens, "limits its norms")
-        layers = model.layers[: config.num_hidden_layers]
-        blocks = [self._block(layer, index, config) for index, layer in enumerate(layers)]
-        # The cache has its own idea of the windows, and forgets what lies outside those.
-        if [block.window or UNLIMITED for block in blocks] != attention_windows(base):
-            raise NotFusableError("the config's windows or layers disagree with the base's")
-        shapes = {tuple(weight.outputs for weight in block.qkv) for block in blocks}
-        if len(shapes) != 1:
-            raise NotFusableError("the layers have different numbers of heads")
-        output, final_gain = self._weight(base.lm_head), self._gain(model.norm)
-        if not output.has_sizes(self._hidden) or final_gain.shape != (self._hidden,):
-            raise NotFusableError("the final norm or lm_head has an unusual shape")
-        return BaseWeights(
-            self._parameter(model.embed_tokens, "weight"),
-            blocks,
-            Norm(final_gain, self._eps),
-            output,
-            self._rotary,
-            blocks[0].qkv[1].outputs // self._head_dim,
-            context_length(base),
-            frozenset(self._code.hub_kernels),
-        )
-
-    def _block(self, layer: Any, index: int, config: Any) -> BlockWeights:
-        code, family = self._code, self._family
-        code.expect(layer, "DecoderLayer")
-        attention, mlp = code.expect(layer.self_attn, "Attention"), code.expect(layer.mlp, "MLP")
-        is_torchs = isinstance(mlp.act_fn, nn.SiLU)
-        code.expect(mlp.act_fn, nn.SiLU if is_torchs else activations.SiLUActivation)
-        window, size = family.window(config, index), self._head_dim
-        qkv = tuple(map(self._weight, (attention.q_proj, attention.k_proj, attention.v_proj)))
-        group = qkv[0].outputs / qkv[1].outputs
-        settings = ("head_dim", "scaling", "num_key_value_groups", "layer_idx", "is_causal")
-        for name, usual in zip(settings, (size, size**-0.5, group, index, True), strict=True):
-            if getattr(attention, name) != usual:
-                raise code.refusal(attention, f"has an unusual {name}")
-        if attention.config is not config or getattr(attention, "sliding_window", window) != window:
-            raise code.refusal(attention, "has settings of its own")
-        if attention.training and (attention.attention_dropout or layer.gradient_checkpointing):
-            raise NotFusableError("the base is in training mode; call base.eval()")
-        block = BlockWeights(
-            attention_norm=Norm(self._gain(layer.input_layernorm), self._eps),
-            qkv=qkv,
-            query_gain=self._gain(attention.q_norm) if family.head_norms else None,
-            key_gain=self._gain(attention.k_norm) if family.head_norms else None,
-            attention_out=self._weight(attention.o_proj),
-            mlp_norm=Norm(self._gain(layer.post_attention_layernorm), self._eps),
-            gate_up=(self._weight(mlp.gate_proj), self._weight(mlp.up_proj)),
-            down=self._weight(mlp.down_proj),
-            interleaved=family.interleaved,
-            window=window,
-        )
-        if not block.has_sizes(self._hidden, size):
-            raise code.refusal(layer, "has tensors whose shapes don't fit together")
-        return block
-
-    def _gain(self, norm: Any) -> Tensor:
-        if self._code.expect(norm, "RMSNorm").variance_epsilon != self._eps:
-            raise self._code.refusal(norm, "has an epsilon of its own")
-        return self._parameter(norm, "weight")
-
-    def _weight(self, layer: Any) -> Weight:
-        self._code.expect(layer, QuantizedLinear if type(layer) is QuantizedLinear else nn.Linear)
-        bias = None if layer.bias is None else self._parameter(layer, "bias")
-        return Weight(self._parameter(layer, "weight"), None, bias, self._takes_bf16)
-
-    def _parameter(self, module: nn.Module, name: str) -> Tensor:
-        # A parametrised module computes this attribute, and has no such parameter.
-        tensor, like = module._parameters.get(name), self._like
-        is_known = type(tensor) is nn.Parameter or isinstance(tensor, CompactTensor)
-        if tensor is None or not is_known or tensor.layout != torch.strided:
-            raise self._code.refusal(module, f"has a {name} that isn't a plain parameter")
-        if tensor.dtype != like.dtype or tensor.device != like.device or not tensor.is_contiguous():
-            raise self._code.refusal(
-                module, "differs from the embeddings in dtype, device or layout"
-            )
-        return tensor
+def _read(base: Any, gains: Gains, takes_bf16: bool) -> BaseWeights:
+    code = StockCode(base)
+    family, model = code.family, base.model
+    if family.text and hasattr(model, "language_model"):
+        code.expect(base, "ForConditionalGeneration")
+        model = code.expect(model, "Model").language_model
+    else:
+        code.expect(base, "ForCausalLM")
+    config, layers = code.expect(model, f"{family.text}Model").config, model.layers
+    like: Tensor = code.expect(model.embed_tokens, nn.Embedding).weight
+    if model.embed_tokens.max_norm is not None:
+        raise code.refusal(model.embed_tokens, "limits its norms")
+    layers, hidden = layers[: config.num_hidden_layers], like.shape[-1]
+    attention = next((layer.self_attn for layer in layers if hasattr(layer, "self_attn")), None)
+    if attention is None:
+        raise NotFusableError("the base has no attention layer")
+    if like.dtype not in _DTYPES or attention.head_dim > _MAX_HEAD_DIM:
+        raise NotFusableError(f"no kernel takes {like.dtype} heads of {attention.head_dim}")
+    # The stream is kept divided by the residuals' multiplier, which only the norms' epsilon feels.
+    multiplier, embedding_scale, logit_divisor = 1.0, 1.0, 1.0
+    if family.has_multipliers:
+        multiplier, *others = {layer.residual_multiplier for layer in layers}
+        if others or not multiplier > 0:
+            raise NotFusableError("the layers lack one positive residual_multiplier")
+        embedding_scale = model.embedding_multiplier / multiplier
+        logit_divisor = base.config.logits_scaling
+    reader = CheckingReader(code, model, multiplier, gains, takes_bf16)
+    weights = BaseWeights(
+        reader.matrix(model.embed_tokens, "weight"),
+        [reader.checked_block(layer, n, attention.head_dim) for n, layer in enumerate(layers)],
+        reader.norm(model.norm),
+        reader.weight(base.lm_head),
+        embedding_scale,
+        logit_divisor,
+        code.expect(model.rotary_emb, f"{family.text}RotaryEmbedding"),
+        attention.head_dim,
+        context_length(base),
+        frozenset(code.hub_kernels),
+    )
+    # The cache has its own idea of the windows, and forgets what lies outside those.
+    if weights.windows != attention_windows(base):
+        raise NotFusableError("the config's windows or layers disagree with the base's")
+    heads = {tuple(w.outputs for w in mixer.qkv) for mixer in weights.attentions.values()}
+    rules = {(mixer.rule[:5], mixer.rule.taps) for mixer in weights.deltas.values()}
+    if len(heads) > 1 or len(rules) > 1:
+        raise NotFusableError("the layers have different numbers of heads")
+    if not weights.output.has_sizes(hidden) or model.norm.weight.shape != (hidden,):
+        raise NotFusableError("the final norm or lm_head has an unusual shape")
+    return weights

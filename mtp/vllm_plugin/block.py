@@ -12,7 +12,7 @@ from vllm.model_executor.layers.attention.attention import unified_kv_cache_upda
 from vllm.model_executor.layers.rotary_embedding import get_rope
 
 from mtp.block.forward import decoder_block
-from mtp.block.weights import BlockWeights
+from mtp.block.weights import AttentionWeights, BlockWeights, MlpWeights
 from mtp.head.config import HeadConfig
 from mtp.vllm_plugin.storage import Storage
 from mtp_kernels.ops import EagerOps, Ops
@@ -36,9 +36,10 @@ class PagedAttention(NamedTuple):
 
     function: Callable[[Tensor], Tensor]
 
-    def attend(self, ops: Ops, block: BlockWeights, x: Tensor) -> Tensor:
-        _, qkv = ops.linear(x, block.attention_norm, block.qkv[0])
-        return ops.call(self.function, qkv, block.attention_out.data.shape[1])
+    def mix(self, ops: Ops, block: BlockWeights, x: Tensor) -> Tensor:
+        assert isinstance(block.mixer, AttentionWeights)
+        _, qkv = ops.linear(x, block.mixer_norm, block.mixer.qkv[0])
+        return ops.call(self.function, qkv, block.mixer.out.data.shape[1])
 
 
 class FusedBlock(nn.Module):
@@ -87,17 +88,19 @@ class FusedBlock(nn.Module):
         gains = {k: storage.put(self.config.gain(v)) for k, v in state.items() if "gain" in k}
         bias, eps = None if bias is None else self._own_heads(bias), self.config.rms_norm_eps
         halves = state["gate_up"].chunk(2)
-        self.weights = BlockWeights(
-            attention_norm=Norm(gains["attention_gain"], eps),
+        self._mixer = AttentionWeights(
             qkv=(storage.weight(self._own_heads(state["qkv"]), bias),),
+            out=storage.weight(out, columns=self._own(out.shape[1])),
+            interleaved=self.config.rope_interleaved,
             query_gain=gains.get("query_gain"),
             key_gain=gains.get("key_gain"),
-            attention_out=storage.weight(out, columns=self._own(out.shape[1])),
-            mlp_norm=Norm(gains["mlp_gain"], eps),
+        )
+        mlp = MlpWeights(
             gate_up=tuple(storage.weight(half[self._own(len(half))]) for half in halves),
             down=storage.weight(down, columns=self._own(down.shape[1])),
-            interleaved=self.config.rope_interleaved,
         )
+        norms = Norm(gains["attention_gain"], eps), Norm(gains["mlp_gain"], eps)
+        self.weights = BlockWeights(norms[0], self._mixer, norms[1], mlp)
 
     def forward(self, x: Tensor, positions: Tensor) -> Tensor:
         attention = PagedAttention(lambda qkv: self.attend(qkv, positions))
@@ -110,7 +113,7 @@ class FusedBlock(nn.Module):
 
     def store(self, x: Tensor, positions: Tensor) -> None:
         """Only write the keys and values. For a CPU, whose attention leaves that to this call."""
-        _, qkv = self.ops.linear(x, self.weights.attention_norm, self.weights.qkv[0])
+        _, qkv = self.ops.linear(x, self.weights.mixer_norm, self._mixer.qkv[0])
         _, k, v, _ = self._inputs(qkv, positions)
         unified_kv_cache_update(self._by_head(k), self._by_head(v), self.attention.layer_name)
 
@@ -124,8 +127,8 @@ class FusedBlock(nn.Module):
             pairs = q.unflatten(1, (-1, 2, config.head_dim))
             q, gates = (half.flatten(1).contiguous() for half in pairs.unbind(2))
         if config.qk_norm:
-            q = rms_norm(self._by_head(q), self.weights.query_gain, config.rms_norm_eps).flatten(1)
-            k = rms_norm(self._by_head(k), self.weights.key_gain, config.rms_norm_eps).flatten(1)
+            q = rms_norm(self._by_head(q), self._mixer.query_gain, config.rms_norm_eps).flatten(1)
+            k = rms_norm(self._by_head(k), self._mixer.key_gain, config.rms_norm_eps).flatten(1)
         # Beside a compiled target, `forward` is many small operations that expect a compiler.
         rotate = self.rope.forward_cpu if self.storage.backend == "cpu" else self.rope
         q, k = rotate(positions, q, k)

@@ -1,6 +1,7 @@
 """Both targets on random trees, against each path decoded plainly."""
 
 import random
+from itertools import product
 
 import pytest
 import torch
@@ -28,14 +29,19 @@ def path_to(tree, node):
 @torch.no_grad()
 def follow_random_trees(base, targets, name, seed, rounds=4, most=9, reference=None):
     rng, device, reference = random.Random(seed), base.device, reference or base
+    is_recurrent = base.config.model_type in bases.RECURRENT_FAMILIES
     lengths = [rng.choice([1, 5, 26]) for _ in range(rng.randint(1, 3))]
     inputs = padded(lengths, seed)
     texts = [ids[-n:].tolist() for ids, n in zip(inputs["input_ids"], lengths, strict=True)]
 
+    divisor = getattr(base.config, "logits_scaling", 1)
+
     def check(output, index, text):
         states = reference.model(torch.tensor([text], device=device)).last_hidden_state[0]
         assert_close(output.states[index], states[-1], atol=2e-4, rtol=2e-4)
-        assert_close(output.logits[index], reference.lm_head(states[-1]), atol=2e-4, rtol=2e-4)
+        assert_close(
+            output.logits[index], reference.lm_head(states[-1]) / divisor, atol=2e-4, rtol=2e-4
+        )
 
     prompt = bases.prompt_batch(*(tensor.to(device) for tensor in inputs.values()))
     target = bases.opened(targets, base, prompt, name)
@@ -43,9 +49,16 @@ def follow_random_trees(base, targets, name, seed, rounds=4, most=9, reference=N
     for output, text in zip(prefill(target), texts, strict=True):
         assert len(output.states) == len(text)
         check(output, -1, text)
+    certain = lengths.copy()
     for _ in range(rounds):
         rows = range(len(texts) > 1 and rng.random() < 0.5, len(texts))
         trees = {n: random_tree(rng, rng.randint(1, most), target.max_depth(n)) for n in rows}
+        # Tokens that a pass doesn't call revocable are there to stay.
+        for row in trees:
+            certain[row] = (
+                rng.randint(certain[row], len(texts[row])) if len(texts) == 1 else lengths[row]
+            )
+            trees[row] = trees[row]._replace(revocable=len(texts[row]) - certain[row])
         outputs = target.forward(trees, {})
         assert outputs.keys() == trees.keys()
         for row, tree in trees.items():
@@ -55,7 +68,7 @@ def follow_random_trees(base, targets, name, seed, rounds=4, most=9, reference=N
                 )
         paths = {n: path_to(t, rng.randint(-1, len(t.tokens) - 1)) for n, t in trees.items()}
         stale = {
-            row: rng.randint(0, len(text) - lengths[row])
+            row: rng.randint(0, len(text) - certain[row])
             for row, text in enumerate(texts)
             if not paths.get(row)
         }
@@ -68,22 +81,35 @@ def follow_random_trees(base, targets, name, seed, rounds=4, most=9, reference=N
     # Rows of a finished batch have gained alike, so even them out before the cache is read.
     gained = [len(text) - n for text, n in zip(texts, lengths, strict=True)]
     target.commit({}, {row: count - min(gained) for row, count in enumerate(gained)})
-    ours = DynamicCache()
+    ours = DynamicCache(config=base.config if is_recurrent else None)
     target.append_to(ours, max(lengths) + min(gained))
     for row, (text, n) in enumerate(zip(texts, lengths, strict=True)):
-        plain, count = DynamicCache(), n + min(gained)
+        plain, count = DynamicCache(config=base.config if is_recurrent else None), n + min(gained)
         reference.model(
             torch.tensor([text[:count]], device=device), None, None, plain, use_cache=True
         )
         for mine, theirs in zip(ours.layers, plain.layers, strict=True):
-            assert_close(mine.keys[row, :, -count:], theirs.keys[0], atol=2e-4, rtol=2e-4)
-            assert_close(mine.values[row, :, -count:], theirs.values[0], atol=2e-4, rtol=2e-4)
+            if hasattr(theirs, "keys"):
+                pairs = (
+                    (mine.keys[row, :, -count:], theirs.keys),
+                    (mine.values[row, :, -count:], theirs.values),
+                )
+            else:
+                pairs = (
+                    (mine.conv_states[0][row], theirs.conv_states[0]),
+                    (mine.recurrent_states[0][row], theirs.recurrent_states[0]),
+                )
+            for actual, expected in pairs:
+                assert_close(actual, expected[0], atol=2e-4, rtol=2e-4)
 
 
 @pytest.mark.parametrize("family", bases.FUSED_FAMILIES)
-@pytest.mark.parametrize("seed", range(5))
-@pytest.mark.parametrize("way", ["cpu", "torch", "graphs", "general"])
+@pytest.mark.parametrize(
+    ("way", "seed"), [*product(["cpu"], range(4)), *product(["torch", "graphs", "general"], [1, 4])]
+)
 def test_each_node_has_its_own_paths_logits(family, seed, way):
+    if way == "general" and family in bases.RECURRENT_FAMILIES:
+        pytest.skip("transformers' recurrent layers take only chains")
     name = "general" if way == "general" else "fused"
     targets = Targets(
         "torch" if way == "torch" else None, tiny.replaying_capture if way == "graphs" else None

@@ -42,6 +42,7 @@ from mtp_kernels.cpu_ops.tiles import TILE_ROWS, product, weighted_sum
 from mtp_kernels.cpu_ops.vector import (
     FP32,
     VECTOR_BYTES,
+    exp,
     full,
     higher,
     load,
@@ -49,14 +50,16 @@ from mtp_kernels.cpu_ops.vector import (
     store,
     store_some,
 )
-from mtp_kernels.settings import Caches
+from mtp_kernels.settings import Caches, Scoring
 
 _QUERIES = 8 * TILE_ROWS  # in a job: pairs of a token and a head
 _MOST_SHARED_QUERIES = 512
 
 # `size` is a head's, or a vector's if that is more. `line` is the bytes that hold as many floats.
 _LAYOUT = fields(
-    f"{HEADER} kv_heads capacity head_dim size line group window product weighted_sum parts",
+    f"{HEADER} kv_heads capacity head_dim size line group window product weighted_sum parts "
+    "is_gated",
+    scale=np.float32,
     q=ROWS,
     keys=CACHE,
     values=CACHE,
@@ -66,19 +69,21 @@ _step_at = reader(_LAYOUT)
 
 
 def attention_steps(
-    operands: Operands, q: Tensor, caches: Caches, window: int | None, out: Tensor
+    operands: Operands, q: Tensor, caches: Caches, scoring: Scoring, out: Tensor
 ) -> list[Step]:
     """The caches are fp32 or fp16. A head of under a vector's size must be followed by zeros."""
     (_, kv_heads, capacity, head_dim), kind = caches[0].shape, KINDS[caches[0].dtype]
-    size, (group, rest) = max(head_dim, LANES), divmod(q.shape[1], kv_heads * head_dim)
+    size, (group, rest) = max(head_dim, LANES), divmod(out.shape[1], kv_heads * head_dim)
+    window, scale, is_gated = scoring
     expect(not rest and all(c.stride(3) == 1 and c.stride(2) >= size for c in caches))
     line = 4 * -(-size // 16) * 16
     shared = min(operands.rows * group * kv_heads, _MOST_SHARED_QUERIES) * -(-capacity // SLOTS)
     parts = operands.memory("parts", shared * (line + SUMMARY), torch.uint8)
     sizes = kv_heads, capacity, head_dim, size, line, group, min(window or 1 << 62, 1 << 62)
     addresses = product(kind).address, weighted_sum(kind).address, operands.address(parts)
-    tensors = operands.lines(q, q.shape[1]), *map(operands.cache, caches)
-    values = *sizes, *addresses, *tensors, operands.lines(out, q.shape[1])
+    tensors = operands.lines(q, out.shape[1] * (1 + is_gated)), *map(operands.cache, caches)
+    scale = 1 / math.sqrt(head_dim) if scale is None else scale
+    values = *sizes, *addresses, is_gated, scale, *tensors, operands.lines(out, out.shape[1])
     scratch = (_QUERIES + TILE_ROWS + 1) * (2 * line + SUMMARY + REACH_BYTES)
     scratch += 8 * TILE_ROWS * SCORES
     return [operands.step(name, _LAYOUT, *values, scratch=scratch) for name in (ATTENTION, MERGE)]
@@ -110,10 +115,10 @@ def count_attention_jobs(address: int, threads: int) -> int:
 
 
 @kernel
-def _query_at(step: Record, rows: Record, head: int, query: int) -> int:
-    """Query `n` is of row `n // group`."""
-    row, member = divmod(query, step.group)
-    return rows.address + row * rows.stride + 4 * step.head_dim * (head * step.group + member)
+def _query_at(step: Record, rows: Record, head: int, query: int, gap: int) -> int:
+    """Query `n` is of row `n // group`. `gap` heads lie between one query and the next."""
+    (row, member), pitch = divmod(query, step.group), 4 * step.head_dim * (1 + gap)
+    return rows.address + row * rows.stride + pitch * (head * step.group + member)
 
 
 @kernel
@@ -137,11 +142,11 @@ def attention_job(address: int, job: int, threads: int, scratch: int) -> None:
         for i in range(0, stride, VECTOR_BYTES):
             store(wholes + query * stride + i, full(0))
         floats(wholes + query * stride + line)[0] = LOWEST
-    scale = full(1 / np.sqrt(step.head_dim))
+    scale = full(step.scale)
     for tile in range(0 if is_merge else tiles):
         top, height = tile_at(count, tile)
         for query in range(height):
-            source = _query_at(step, step.q, head, first + top + query)
+            source = _query_at(step, step.q, head, first + top + query, step.is_gated)
             for i in range(0, step.size, LANES):
                 store(out + 4 * i, load_some(source + 4 * i, step.head_dim - i) * scale)
             target = queries + top * line + query * VECTOR_BYTES
@@ -170,8 +175,12 @@ def attention_job(address: int, job: int, threads: int, scratch: int) -> None:
                     for i in range(0, line + VECTOR_BYTES, VECTOR_BYTES):
                         store(shared + i, load(summary + i))
     for query in range(count if is_merge or splits == 1 else 0):
-        sums, result = wholes + query * stride, _query_at(step, step.out, head, first + query)
+        sums, result = wholes + query * stride, _query_at(step, step.out, head, first + query, 0)
+        gates = _query_at(step, step.q, head, first + query, 1) + 4 * step.head_dim
         # A mass is less than 1 only if nothing was seen.
         inverse = full(1) / higher(full(floats(sums + line)[1]), full(1))
         for i in range(0, step.head_dim, LANES):
-            store_some(result + 4 * i, load(sums + 4 * i) * inverse, step.head_dim - i)
+            seen, left = load(sums + 4 * i) * inverse, step.head_dim - i
+            if step.is_gated:
+                seen = seen / (full(1) + exp(full(0) - load_some(gates + 4 * i, left)))
+            store_some(result + 4 * i, seen, left)

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from mtp_kernels.cpu_ops.processor import LANES
 from mtp_kernels.cpu_ops.recorder import Recorder
-from mtp_kernels.settings import AttentionMetadata, Caches, Norm, Ranking, Rotation
+from mtp_kernels.delta import DeltaCache, DeltaRule
+from mtp_kernels.experts import Choice, Experts, Router
+from mtp_kernels.settings import AttentionMetadata, Caches, Norm, Ranking, Rotation, Scoring
 from mtp_kernels.weight import Weight
 
 
@@ -75,7 +77,7 @@ def qkv(
     return q.unflatten(2, (q.shape[2] // head_dim, head_dim))
 
 
-def attention(q: Tensor, caches: Caches, window: int | None, metadata: AttentionMetadata) -> Tensor:
+def attention(q: Tensor, caches: Caches, scoring: Scoring, metadata: AttentionMetadata) -> Tensor:
     def readable(cache: Tensor) -> Tensor:
         cache, size = cache.float() if cache.dtype == torch.bfloat16 else cache, cache.shape[3]
         if cache.stride(3) == 1 and cache.stride(2) >= size >= LANES:
@@ -87,8 +89,30 @@ def attention(q: Tensor, caches: Caches, window: int | None, metadata: Attention
     ops = _recorder(x)
     ops.tokens.place(metadata)
     return _run(
-        ops, x, ops.attention(_rows(x), (readable(caches[0]), readable(caches[1])), window)
+        ops, x, ops.attention(_rows(x), (readable(caches[0]), readable(caches[1])), scoring)
     )[0]
+
+
+def route(x: Tensor, norm: Norm, router: Router) -> Choice:
+    ops = _recorder(x)
+    choice = ops.route(_rows(x), norm, router)
+    ops.run()
+    return Choice(*(rows.view(*x.shape[:-1], router.top_k) for rows in choice))
+
+
+def experts(stream: Tensor, x: Tensor, norm: Norm, weights: Experts, choice: Choice) -> Tensor:
+    ops, shares = _recorder(x), _rows(choice.weights)
+    choice = Choice(choice.experts.reshape(shares.shape).long().contiguous(), shares)
+    return _run(ops, x, ops.experts(_rows(stream), _rows(x), norm, weights, choice))[0]
+
+
+def delta(x: Tensor, rule: DeltaRule, cache: DeltaCache, metadata: AttentionMetadata) -> Tensor:
+    ops, written = _recorder(x), DeltaCache(*(part.float().contiguous() for part in cache))
+    ops.tokens.place(metadata)
+    (out,) = _run(ops, x, ops.delta(_rows(x), rule, written).zero_())
+    for part, new in zip(cache, written, strict=True):
+        part.copy_(new)
+    return out
 
 
 def _recorder(x: Tensor) -> Recorder:

@@ -31,7 +31,11 @@ class _Announcer(event.Listener):  # type: ignore[misc]
 @cache
 def _digest() -> int:
     digest, folder = hashlib.sha256(), Path(__file__).parent
-    for path in [*sorted(folder.glob("*.py")), folder.parent / "formats.py"]:
+    for path in [
+        *sorted(folder.glob("*.py")),
+        folder.parent / "formats.py",
+        folder.parent / "delta.py",
+    ]:
         digest.update(path.read_bytes())
     return int(digest.hexdigest()[:15], 16)
 

@@ -53,7 +53,7 @@ CHUNKS, BLOCKS = ROUNDING + 1, ROUNDING + 2
 
 _PART = fields("size", x=ROWS, gain=VECTOR, eps=np.float64)
 PACKED = fields("address own row_bytes")  # `own` is where a lone tile lies in a thread's scratch
-_PACK = fields(f"{HEADER} kind skips_first", first=_PART, second=_PART, out=PACKED)
+_PACK = fields(f"{HEADER} kind skips_first rows", first=_PART, second=_PART, out=PACKED)
 _NORM = fields(HEADER, part=_PART, out=ROWS)
 _pack_at, _norm_at = reader(_PACK), reader(_NORM)
 
@@ -63,6 +63,7 @@ class Source(NamedTuple):
 
     parts: Sequence[tuple[Tensor, Norm]]
     skips_first: bool = False  # Whether the first part counts as zero at position 0.
+    rows: int = 0  # the address of the rows to take, if they aren't the first in their order
 
     @property
     def size(self) -> int:
@@ -91,7 +92,7 @@ def pack_steps(
         shared = operands.buffer(f"packed {kind}", row_bytes, torch.uint8)
         packed[kind] = operands.address(shared), own, row_bytes
         own += -(-TILE_ROWS * row_bytes // 64) * 64
-        values = kind, source.skips_first, first, second, packed[kind]
+        values = kind, source.skips_first, source.rows, first, second, packed[kind]
         steps.append(operands.step(PACK, _PACK, *values, scratch=own))
     return steps, packed
 
@@ -107,6 +108,25 @@ def tile_at(rows: int, tile: int) -> tuple[int, int]:
     tiles = ceil_div(rows, TILE_ROWS)
     first = rows * tile // tiles
     return first, rows * (tile + 1) // tiles - first
+
+
+@kernel
+def count_tiles(tokens: Record) -> int:
+    return tokens.tile_count if tokens.tiles else ceil_div(tokens.count, TILE_ROWS)
+
+
+@kernel
+def is_lone_tile(tokens: Record) -> bool:
+    return not tokens.tiles and 0 < tokens.count <= TILE_ROWS
+
+
+@kernel
+def rows_of(tokens: Record, tile: int) -> tuple[int, int]:
+    """As `tile_at` does, for a step's tokens."""
+    if not tokens.tiles:
+        return tile_at(tokens.count, tile)
+    firsts = integers(tokens.tiles)
+    return firsts[tile], firsts[tile + 1] - firsts[tile]
 
 
 @kernel
@@ -179,12 +199,12 @@ _pack_chunks, _pack_blocks = map(_int8_packer, (CHUNK_UNIT, BLOCK_UNIT))
 def pack_job(address: int, tile: int, scratch: int) -> None:
     step = _pack_at(address)
     tokens, size = tokens_at(step.tokens), step.first.size + step.second.size
-    first, height = tile_at(tokens.count, tile)
-    out = tile_address(step.out, tokens.count, first, scratch)
+    first, height = rows_of(tokens, tile)
+    out = tile_address(step.out, tokens, first, scratch)
     for row in range(height):
-        line = scratch
+        line, source = scratch, integers(step.rows)[first + row] if step.rows else first + row
         for part in (step.first, step.second):
-            x = part.x.address + (first + row) * part.x.stride
+            x = part.x.address + source * part.x.stride
             normalize(x, part.size, part.gain, part.eps, line)
             line += 4 * part.size
         if step.skips_first and not integers(tokens.table)[TABLE_WIDTH * (first + row) + POSITION]:
@@ -199,5 +219,7 @@ def pack_job(address: int, tile: int, scratch: int) -> None:
 
 
 @kernel
-def tile_address(packed: Record, rows: int, first: int, scratch: int) -> int:
-    return scratch + packed.own if rows <= TILE_ROWS else packed.address + first * packed.row_bytes
+def tile_address(packed: Record, tokens: Record, first: int, scratch: int) -> int:
+    if is_lone_tile(tokens):
+        return scratch + packed.own
+    return packed.address + first * packed.row_bytes

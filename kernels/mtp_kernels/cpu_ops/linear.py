@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from mtp_kernels.cpu_ops.inputs import Source, ceil_div
-from mtp_kernels.cpu_ops.memory import fields, reader
+from mtp_kernels.cpu_ops.memory import fields, floats, reader
 from mtp_kernels.cpu_ops.operands import HEADER, LINEAR, ROWS, Operands, Step, tokens_at
 from mtp_kernels.cpu_ops.processor import LANES, kernel
 from mtp_kernels.cpu_ops.projection import (
@@ -16,24 +16,26 @@ from mtp_kernels.cpu_ops.projection import (
     multiply,
 )
 from mtp_kernels.cpu_ops.vector import exp, full, load, load_some, store_some
+from mtp_kernels.experts import Stack
 from mtp_kernels.weight import Weight
 
-_LAYOUT = fields(HEADER, jobs=JOBS, matrix=MATRIX, gated=ROWS, residual=ROWS, out=ROWS)
+_LAYOUT = fields(f"{HEADER} size", jobs=JOBS, matrix=MATRIX, gated=ROWS, residual=ROWS, out=ROWS)
 _step_at = reader(_LAYOUT)
 
 
 def linear_steps(
     operands: Operands,
     source: Source,
-    weight: Weight,
+    weight: Weight | Stack,
     out: Tensor,
     gated: Tensor | None = None,
     residual: Tensor | None = None,
 ) -> list[Step]:
-    """With `gated`, the result is that times the product's sigmoid."""
+    """With `gated`, the result is that times the product's sigmoid, which may be one for all."""
     steps, jobs, matrices, scratch = describe(operands, source, [weight], COLUMNS)
-    lines = (operands.lines(tensor, weight.outputs) for tensor in (gated, residual, out))
-    return [*steps, operands.step(LINEAR, _LAYOUT, jobs, *matrices, *lines, scratch=scratch)]
+    size = out.shape[1] if weight.outputs == 1 else weight.outputs
+    lines = (operands.lines(tensor, size) for tensor in (gated, residual, out))
+    return [*steps, operands.step(LINEAR, _LAYOUT, size, jobs, *matrices, *lines, scratch=scratch)]
 
 
 @kernel
@@ -47,14 +49,18 @@ def linear_job(address: int, job: int, jobs: int, scratch: int) -> None:
     step = _step_at(address)
     number, tiles, first, rows = locate_job(step, job, jobs)
     column, products = number * COLUMNS, scratch + step.jobs.products
-    columns, count = min(COLUMNS, step.matrix.outputs - column), tokens_at(step.tokens).count
-    multiply(step.matrix, column, count, tiles, scratch, products, 4 * COLUMNS)
+    columns, tokens = min(COLUMNS, step.matrix.outputs - column), tokens_at(step.tokens)
+    multiply(step.matrix, column, tokens, tiles, scratch, products, 4 * COLUMNS)
+    is_spread = step.size > step.matrix.outputs
+    columns = step.size if is_spread else columns
     for row in range(rows):
         out = step.out.address + (first + row) * step.out.stride + 4 * column
         gated = step.gated.address + (first + row) * step.gated.stride + 4 * column
         residual = step.residual.address + (first + row) * step.residual.stride + 4 * column
         for i in range(0, columns, LANES):
-            values = load(products + 4 * (row * COLUMNS + i))
+            values = load(products + 4 * (row * COLUMNS + i * (not is_spread)))
+            if is_spread:
+                values = full(floats(products)[row * COLUMNS])
             if step.gated.address:
                 values = load_some(gated + 4 * i, columns - i) / (full(1) + exp(full(0) - values))
             if step.residual.address:

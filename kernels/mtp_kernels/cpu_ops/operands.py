@@ -14,7 +14,7 @@ from mtp_kernels.settings import AttentionMetadata
 KINDS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16, torch.int8: INT8}
 
 # Which kernel a step is for. Every step's record starts with that and its `Tokens`.
-EMBED, NORM, PACK, LINEAR, SWIGLU, QKV, ATTENTION, MERGE, PICK = range(9)
+EMBED, NORM, PACK, LINEAR, SWIGLU, QKV, ATTENTION, MERGE, PICK, EXTENSION = range(10)
 HEADER = "kernel tokens"
 header_at = reader(fields(HEADER))
 
@@ -22,7 +22,11 @@ header_at = reader(fields(HEADER))
 VECTOR = fields("address kind")
 ROWS = fields("address stride")
 CACHE = fields("address kind sequence_stride head_stride slot_stride dim_stride")
-_TOKENS = fields("count sequences longest firsts table mask mask_width")
+# Rows that are sorted by expert have tables: each tile's first row, and each block's first tile
+# and its expert. Other rows are cut evenly.
+_TOKENS = fields(
+    "count sequences longest firsts table mask mask_width spans tile_count tiles block_count blocks"
+)
 tokens_at = reader(_TOKENS)
 # The columns of its table.
 SEQUENCE, SLOT, POSITION, INDEX, VERIFIED, TABLE_WIDTH = range(6)
@@ -32,17 +36,18 @@ class Tokens:
     """The rows that steps work on. They can change between runs, where the steps can't."""
 
     def __init__(self, count: int = 0) -> None:
-        self._record = np.array((count, 0, 0, 0, 0, 0, 0), _TOKENS)
+        self._record = np.zeros((), _TOKENS)
+        self.count(count)
         self._arrays: tuple[NDArray[Any], ...] = ()
         self.address: int = self._record.ctypes.data
 
     def count(self, rows: int) -> None:
         """For steps that don't ask where tokens stand."""
-        self._record[()] = rows, 0, 0, 0, 0, 0, 0
+        self._record[()] = rows, *[0] * (len(_TOKENS) - 1)
 
     def place(self, metadata: AttentionMetadata, live: NDArray[np.bool_] | None = None) -> None:
         """Make the tokens the rows: all, or those that are `live` [B, S]."""
-        *columns, verified, mask = metadata
+        *columns, verified, mask, spans = metadata
         batch, width = metadata.indices.shape
         table = np.empty((batch, width, TABLE_WIDTH), np.int64)
         table[..., SEQUENCE] = np.arange(batch)[:, None]
@@ -53,9 +58,10 @@ class Tokens:
         firsts = np.arange(batch + 1) * width
         if live is not None:
             table, marks, firsts[1:] = table[live], marks[live], live.sum(1).cumsum()
-        self._arrays = firsts, table, np.ascontiguousarray(marks)
-        addresses = (array.ctypes.data for array in self._arrays)
-        self._record[()] = firsts[-1], batch, width, *addresses, marks.shape[-1]
+        lengths = np.zeros((batch, 2), np.int64) if spans is None else spans.numpy().copy()
+        self._arrays = firsts, table, np.ascontiguousarray(marks), lengths
+        *addresses, last = (array.ctypes.data for array in self._arrays)
+        self._record[()] = firsts[-1], batch, width, *addresses, marks.shape[-1], last, 0, 0, 0, 0
 
 
 class Step(NamedTuple):
@@ -68,12 +74,19 @@ class Operands:
 
     def __init__(self, tokens: Tokens, rows: int) -> None:
         """`rows` is the most that the tokens will ever be."""
-        self.rows, self._tokens = rows, tokens
-        self._held: list[Tensor] = []
+        self.rows, self.tokens = rows, tokens
+        self._held: list[Tensor | Tokens] = []
         self._buffers: dict[tuple[str, int], Tensor] = {}
 
+    def for_rows(self, rows: int) -> "Operands":
+        """Return those of the same program, for steps whose rows an earlier step counts."""
+        other = Operands(Tokens(), rows)
+        other._held, other._buffers = self._held, self._buffers
+        self._held.append(other.tokens)
+        return other
+
     def step(self, kernel: int, layout: np.dtype[np.void], *values: Any, scratch: int = 0) -> Step:
-        return Step(np.array((kernel, self._tokens.address, *values), layout), scratch)
+        return Step(np.array((kernel, self.tokens.address, *values), layout), scratch)
 
     def buffer(self, role: str, size: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Return [rows, size]. Steps share the one for a role, so that it stays in the cache."""

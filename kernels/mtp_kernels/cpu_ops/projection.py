@@ -14,26 +14,35 @@ from mtp_kernels.cpu_ops.inputs import (
     PACKED,
     Source,
     ceil_div,
+    count_tiles,
     pack_steps,
+    rows_of,
     tile_address,
-    tile_at,
 )
-from mtp_kernels.cpu_ops.memory import Record, fields
+from mtp_kernels.cpu_ops.memory import Record, fields, integers
 from mtp_kernels.cpu_ops.operands import KINDS, VECTOR, Operands, Step, expect, tokens_at
 from mtp_kernels.cpu_ops.processor import LANES, MULTIPLIES_BF16, kernel
 from mtp_kernels.cpu_ops.tiles import TILE_ROWS, product, run_tile
 from mtp_kernels.cpu_ops.vector import BF16, ROUNDING, full, load, load_some, load_stored, store
+from mtp_kernels.experts import Stack
 from mtp_kernels.formats import PANEL, Format
 from mtp_kernels.weight import Weight
 
 COLUMNS = PANEL  # in a job: a cache line of each row's result
 _BLOCK_BYTES = 1 << 18  # of packed rows, which stay in the second-level cache
+EXPERT_BLOCK_TILES = 8  # An expert's tiles are in blocks of at most so many.
 _PANEL_LEAD = 12 << 10  # bytes; on Zen 4, a third of this is 12% slower, and twice it 3%
 
 # `lead` is how far ahead it is prefetched. A quantised one's `stride` is a row's share of a panel.
-MATRIX = fields("function address stride lead inputs outputs scale", bias=VECTOR, x=PACKED)
+# `outputs`, `period` and `first` are a `Stack`'s.
+MATRIX = fields(
+    "function address stride lead inputs outputs period first scale", bias=VECTOR, x=PACKED
+)
 # The tiles in a job, and where its products lie in a thread's scratch.
 JOBS = fields("block_tiles products")
+
+
+Block = tuple[int, int, int]  # a range of tiles, and their expert
 
 
 class Projection(NamedTuple):
@@ -44,19 +53,20 @@ class Projection(NamedTuple):
 
 
 def describe(
-    operands: Operands, source: Source, weights: Sequence[Weight], columns: int
+    operands: Operands, source: Source, weights: Sequence[Weight | Stack], columns: int
 ) -> Projection:
     """Describe the products of one input with some weights, in jobs of that many columns."""
-    expect(all(weight.has_sizes(source.size) for weight in weights))
-    kinds = list(map(_input_kind, weights))
+    stacks = [w if isinstance(w, Stack) else Stack(w, w.outputs, 0) for w in weights]
+    expect(all(stack.weight.has_sizes(source.size) for stack in stacks))
+    kinds = [_input_kind(stack.weight) for stack in stacks]
     steps, packed = pack_steps(operands, source, kinds)
     matrices = [
-        (*_matrix(operands, weight, kind), packed[kind])
-        for weight, kind in zip(weights, kinds, strict=True)
+        (*_matrix(operands, stack, kind), packed[kind])
+        for stack, kind in zip(stacks, kinds, strict=True)
     ]
     tile_bytes = TILE_ROWS * sum(row_bytes for *_, row_bytes in packed.values())
     block_tiles, products = min(max(_BLOCK_BYTES // tile_bytes, 4), 16), steps[-1].scratch
-    scratch = products + 4 * block_tiles * TILE_ROWS * columns + 64
+    scratch = products + 4 * max(block_tiles, EXPERT_BLOCK_TILES) * TILE_ROWS * columns + 64
     return Projection(steps, (block_tiles, products), matrices, scratch)
 
 
@@ -67,7 +77,8 @@ def _input_kind(weight: Weight) -> int:
     return ROUNDING if kind == BF16 and weight.takes_bf16 and MULTIPLIES_BF16 else kind
 
 
-def _matrix(operands: Operands, weight: Weight, kind: int) -> tuple[Any, ...]:
+def _matrix(operands: Operands, stack: Stack, kind: int) -> tuple[Any, ...]:
+    weight = stack.weight
     data, (outputs, inputs) = stored(weight.data), weight.data.shape
     if isinstance(format := weight.format, Format):
         function, stride, lead = product(format), data.stride(0) // PANEL, _PANEL_LEAD
@@ -81,46 +92,51 @@ def _matrix(operands: Operands, weight: Weight, kind: int) -> tuple[Any, ...]:
         lead = max(8192, 8 * stride)
     expect(weight.scale is None or weight.scale.dtype == torch.float32)
     scale, bias = operands.vector(weight.scale, outputs)[0], operands.vector(weight.bias, outputs)
-    return function.address, operands.address(data), stride, lead, inputs, outputs, scale, bias
+    return function.address, operands.address(data), stride, lead, inputs, *stack[1:], scale, bias
 
 
 @kernel
 def count_blocks(step: Record) -> int:
-    return ceil_div(ceil_div(tokens_at(step.tokens).count, TILE_ROWS), step.jobs.block_tiles)
+    tokens = tokens_at(step.tokens)
+    return (
+        tokens.block_count if tokens.tiles else ceil_div(count_tiles(tokens), step.jobs.block_tiles)
+    )
 
 
 @kernel
-def locate_job(step: Record, job: int, jobs: int) -> tuple[int, tuple[int, int], int, int]:
-    """Return a job's number within its block, its range of tiles, its first row, and its rows."""
-    count, blocks = tokens_at(step.tokens).count, count_blocks(step)
-    (block, number), tiles = divmod(job, jobs // blocks), ceil_div(count, TILE_ROWS)
-    start, stop = tiles * block // blocks, tiles * (block + 1) // blocks
-    first = tile_at(count, start)[0]
-    return number, (start, stop), first, tile_at(count, stop)[0] - first
+def locate_job(step: Record, job: int, jobs: int) -> tuple[int, Block, int, int]:
+    """Return a job's number within its block, that block, its first row, and its rows."""
+    tokens, blocks = tokens_at(step.tokens), count_blocks(step)
+    (block, number), tiles = divmod(job, jobs // blocks), count_tiles(tokens)
+    if tokens.tiles:
+        entry = integers(tokens.blocks + 16 * block)
+        start, expert, stop = entry[0], entry[1], entry[2]
+    else:
+        start, expert, stop = tiles * block // blocks, 0, tiles * (block + 1) // blocks
+    first = rows_of(tokens, start)[0]
+    return number, (start, stop, expert), first, rows_of(tokens, stop)[0] - first
 
 
 @kernel
 def multiply(
     matrix: Record,
     column: int,
-    count: int,
-    tiles: tuple[int, int],
+    tokens: Record,
+    tiles: Block,
     scratch: int,
     out: int,
     out_stride: int,
 ) -> None:
-    """Store some tiles' products with the panel at `column`, scaled and biased.
-
-    `count` is the rows of the whole step.
-    """
+    """Store some tiles' products with the panel at `column`, scaled and biased."""
     columns, share = min(COLUMNS, matrix.outputs - column), tiles[1] - tiles[0]
+    column += matrix.first + tiles[2] * matrix.period
     weight, span, rows = matrix.address + column * matrix.stride, columns * matrix.stride, 0
     # One tile streams the weight. Several share the fetching of the next job's.
     ahead = weight + (matrix.lead if share == 1 else span)
     for tile in range(share):
-        first, height = tile_at(count, tiles[0] + tile)
+        first, height = rows_of(tokens, tiles[0] + tile)
         run_tile(
-            matrix.function, height, tile_address(matrix.x, count, first, scratch),
+            matrix.function, height, tile_address(matrix.x, tokens, first, scratch),
             weight, matrix.stride, columns, matrix.inputs, out + rows * out_stride, out_stride,
             ahead + tile * span // share, share,
         )  # fmt: skip

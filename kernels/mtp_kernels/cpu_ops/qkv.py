@@ -38,7 +38,7 @@ from mtp_kernels.weight import Weight
 
 _PROJECTION = fields("", matrix=MATRIX, gain=VECTOR, cache=CACHE)
 _LAYOUT = fields(
-    f"{HEADER} head_dim rotary_dim capacity table_rows interleaved",
+    f"{HEADER} head_dim rotary_dim capacity table_rows interleaved is_gated",
     eps=np.float64,
     jobs=JOBS,
     query=_PROJECTION,
@@ -63,11 +63,17 @@ def qkv_steps(
     queries, keys, values = (weight.outputs for weight in weights)
     expect(keys == values == kv_heads * head_dim and queries % keys == 0 and turned <= head_dim)
     steps, jobs, matrices, scratch = describe(operands, source, weights, head_dim + 2 * COLUMNS)
-    gains = (operands.vector(gain, head_dim) for gain in (*rotation[2:], None))
+    gains = (operands.vector(gain, head_dim) for gain in (*rotation[2:4], None))
     stores = (0, FP32, 0, 0, 0, 4), *map(operands.cache, caches)
-    sizes = head_dim, turned, capacity, rows, rotation.interleaved, source.parts[0][1].eps
+    sizes = head_dim, turned, capacity, rows, rotation.interleaved, rotation.is_gated
     tensors = operands.lines(rotation.cos_sin.contiguous(), turned), operands.lines(out, queries)
-    record = *sizes, jobs, *zip(matrices, gains, stores, strict=True), *tensors
+    record = (
+        *sizes,
+        source.parts[0][1].eps,
+        jobs,
+        *zip(matrices, gains, stores, strict=True),
+        *tensors,
+    )
     return [*steps, operands.step(QKV, _LAYOUT, *record, scratch=scratch)]
 
 
@@ -116,6 +122,7 @@ def qkv_job(address: int, job: int, jobs: int, scratch: int) -> None:
     head, tiles, first, rows = locate_job(step, job, jobs)
     heads, kv_heads = part.matrix.outputs // size, step.key.matrix.outputs // size
     is_query, is_value = head < heads, head >= heads + kv_heads
+    is_plain = is_value or (is_query and step.is_gated != 0 and head % 2 == 1)
     if not is_query:
         part, head = step.value if is_value else step.key, (head - heads) % kv_heads
     # A head may begin inside a panel.
@@ -123,13 +130,13 @@ def qkv_job(address: int, job: int, jobs: int, scratch: int) -> None:
     stride = 4 * COLUMNS * ceil_div(skipped + size, COLUMNS)
     for i in range(0, skipped + size, COLUMNS):
         column = head * size - skipped + i
-        multiply(part.matrix, column, tokens.count, tiles, scratch, products + 4 * i, stride)
+        multiply(part.matrix, column, tokens, tiles, scratch, products + 4 * i, stride)
     for row in range(rows):
         values = products + row * stride + 4 * skipped
         token = integers(tokens.table + 8 * TABLE_WIDTH * (first + row))
-        if part.gain.address:
+        if part.gain.address and not is_plain:
             normalize(values, size, part.gain, step.eps, values)
-        if not is_value:
+        if not is_plain:
             _rotate(step, values, token[POSITION])
         if is_query:
             out = step.out.address + (first + row) * step.out.stride + 4 * head * size

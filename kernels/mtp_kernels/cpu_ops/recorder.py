@@ -6,16 +6,21 @@ import torch
 from torch import Tensor
 
 from mtp_kernels.cpu_ops.attention import attention_steps
+from mtp_kernels.cpu_ops.delta import delta_step
 from mtp_kernels.cpu_ops.embedding import embedding_step
+from mtp_kernels.cpu_ops.experts import expert_steps
 from mtp_kernels.cpu_ops.inputs import Source, norm_step
 from mtp_kernels.cpu_ops.linear import linear_steps
-from mtp_kernels.cpu_ops.operands import Operands, Step, Tokens
+from mtp_kernels.cpu_ops.operands import Operands, Step, Tokens, expect
 from mtp_kernels.cpu_ops.processor import LANES
 from mtp_kernels.cpu_ops.program import Program
 from mtp_kernels.cpu_ops.qkv import qkv_steps
+from mtp_kernels.cpu_ops.routing import route_step
 from mtp_kernels.cpu_ops.swiglu import swiglu_steps
 from mtp_kernels.cpu_ops.topk import pick_step
-from mtp_kernels.settings import Caches, Norm, Ranking, Rotation
+from mtp_kernels.delta import DeltaCache, DeltaRule
+from mtp_kernels.experts import Choice, Experts, Router
+from mtp_kernels.settings import Caches, Norm, Ranking, Rotation, Scoring
 from mtp_kernels.weight import Weight
 
 
@@ -71,13 +76,41 @@ class Recorder:
         )
         return out
 
-    def attention(self, q: Tensor, caches: Caches, window: int | None) -> Tensor:
-        out = self._buffer("seen", q.shape[1])
-        self._steps += attention_steps(self._operands, q, caches, window, out)
+    def attention(self, q: Tensor, caches: Caches, scoring: Scoring) -> Tensor:
+        out = self._buffer("seen", q.shape[1] // (1 + scoring.is_gated))
+        self._steps += attention_steps(self._operands, q, caches, scoring, out)
+        return out
+
+    def project(self, x: Tensor, norm: Norm, weights: Sequence[Weight]) -> Tensor:
+        sizes = [weight.outputs for weight in weights]
+        out = self._buffer("features", sum(sizes))
+        for weight, part in zip(weights, out.split_with_sizes(sizes, 1), strict=True):
+            self._steps += linear_steps(self._operands, Source([(x, norm)]), weight, part)
+        return out
+
+    def delta(self, features: Tensor, rule: DeltaRule, cache: DeltaCache) -> Tensor:
+        out = self._buffer("seen", rule.outputs)
+        self._steps.append(delta_step(self._operands, features, rule, cache, out))
+        return out
+
+    def route(self, x: Tensor, norm: Norm, router: Router) -> Choice:
+        expect(router.has_sizes(x.shape[1]))
+        logits, k = self._buffer("router's logits", router.weight.outputs), router.top_k
+        out = Choice(self._buffer("experts", k, torch.int64), self._buffer("experts' weights", k))
+        weight = router.weight._replace(takes_bf16=False)
+        self._steps += linear_steps(self._operands, Source([(x, norm)]), weight, logits)
+        self._steps.append(route_step(self._operands, logits, router, out))
+        return out
+
+    def experts(
+        self, stream: Tensor, x: Tensor, norm: Norm, weights: Experts, choice: Choice
+    ) -> Tensor:
+        out, source = self._buffer("stream", x.shape[1]), Source([(x, norm)])
+        self._steps += expert_steps(self._operands, source, weights, choice, stream, out)
         return out
 
     def gate(self, x: Tensor, norm: Norm, weight: Weight, values: Tensor) -> Tensor:
-        out = self._buffer("gated", weight.outputs)
+        out = self._buffer("gated", values.shape[1])
         self._steps += linear_steps(self._operands, Source([(x, norm)]), weight, out, gated=values)
         return out
 

@@ -18,6 +18,7 @@ from mtp_kernels.cpu_ops.projection import (
     multiply,
 )
 from mtp_kernels.cpu_ops.vector import exp, full, load, store_some
+from mtp_kernels.experts import Stack
 from mtp_kernels.weight import Weight
 
 _LAYOUT = fields(HEADER, jobs=JOBS, gate=MATRIX, up=MATRIX, out=ROWS)
@@ -25,7 +26,7 @@ _step_at = reader(_LAYOUT)
 
 
 def swiglu_steps(
-    operands: Operands, source: Source, weights: Sequence[Weight], out: Tensor
+    operands: Operands, source: Source, weights: Sequence[Weight | Stack], out: Tensor
 ) -> list[Step]:
     expect(weights[0].outputs == weights[1].outputs)
     steps, jobs, matrices, scratch = describe(operands, source, weights, 2 * COLUMNS)
@@ -44,10 +45,10 @@ def swiglu_job(address: int, job: int, jobs: int, scratch: int) -> None:
     step = _step_at(address)
     number, tiles, first, rows = locate_job(step, job, jobs)
     column, gates = number * COLUMNS, scratch + step.jobs.products
-    columns, count = min(COLUMNS, step.gate.outputs - column), tokens_at(step.tokens).count
+    columns, tokens = min(COLUMNS, step.gate.outputs - column), tokens_at(step.tokens)
     ups = gates + 4 * COLUMNS * rows
-    multiply(step.gate, column, count, tiles, scratch, gates, 4 * COLUMNS)
-    multiply(step.up, column, count, tiles, scratch, ups, 4 * COLUMNS)
+    multiply(step.gate, column, tokens, tiles, scratch, gates, 4 * COLUMNS)
+    multiply(step.up, column, tokens, tiles, scratch, ups, 4 * COLUMNS)
     for row in range(rows):
         out = step.out.address + (first + row) * step.out.stride + 4 * column
         for i in range(0, columns, LANES):

@@ -6,7 +6,8 @@ waits for ever, however few of the threads really start.
 
 from mtp_kernels.cpu_ops.attention import attention_job, count_attention_jobs
 from mtp_kernels.cpu_ops.embedding import embedding_job
-from mtp_kernels.cpu_ops.inputs import ceil_div, norm_job, pack_job
+from mtp_kernels.cpu_ops.extension import count_extension_jobs, extension_job
+from mtp_kernels.cpu_ops.inputs import count_tiles, is_lone_tile, norm_job, pack_job
 from mtp_kernels.cpu_ops.linear import count_linear_jobs, linear_job
 from mtp_kernels.cpu_ops.memory import (
     atomic_add,
@@ -20,6 +21,7 @@ from mtp_kernels.cpu_ops.memory import (
 from mtp_kernels.cpu_ops.operands import (
     ATTENTION,
     EMBED,
+    EXTENSION,
     LINEAR,
     MERGE,
     NORM,
@@ -33,7 +35,6 @@ from mtp_kernels.cpu_ops.operands import (
 from mtp_kernels.cpu_ops.processor import kernel
 from mtp_kernels.cpu_ops.qkv import count_qkv_jobs, qkv_job
 from mtp_kernels.cpu_ops.swiglu import count_swiglu_jobs, swiglu_job
-from mtp_kernels.cpu_ops.tiles import TILE_ROWS
 from mtp_kernels.cpu_ops.topk import pick_job
 
 # `counters` has a line of zeros for each thread, to count the jobs taken from its share of each
@@ -55,8 +56,10 @@ def _count_jobs(step: int, threads: int) -> int:
         return count_qkv_jobs(step)
     if name in (ATTENTION, MERGE):
         return count_attention_jobs(step, threads)
-    rows = tokens_at(header_at(step).tokens).count
-    return ceil_div(rows, TILE_ROWS) if name == PACK else rows
+    if name == EXTENSION:
+        return count_extension_jobs(step)
+    tokens = tokens_at(header_at(step).tokens)
+    return count_tiles(tokens) if name == PACK else tokens.count
 
 
 @kernel
@@ -70,6 +73,8 @@ def _do_job(step: int, job: int, jobs: int, threads: int, scratch: int) -> None:
         qkv_job(step, job, jobs, scratch)
     elif name == PACK:
         pack_job(step, job, scratch)
+    elif name == EXTENSION:
+        extension_job(step, job, scratch)
     elif name == EMBED:
         embedding_job(step, job)
     elif name == NORM:
@@ -87,7 +92,7 @@ def work(thread: int, _: int, address: int) -> None:
     for index in range(run.count):
         step = integers(run.steps)[index]
         jobs = _count_jobs(step, threads)
-        if header_at(step).kernel == PACK and jobs == 1:
+        if header_at(step).kernel == PACK and is_lone_tile(tokens_at(header_at(step).tokens)):
             # A thread that comes late may pack stale rows, but then finds no job to use them in.
             _do_job(step, jobs - 1, jobs, threads, scratch)
             continue
