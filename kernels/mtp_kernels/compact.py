@@ -48,7 +48,7 @@ class CompactTensor(Tensor):
         rows = torch.arange(len(self), device=self.device)[first]
         values = self._rows(rows.flatten())
         if not others:
-            return values.view(*rows.shape, self.shape[1])
+            return values.view(*rows.shape, *self.shape[1:])
         places = torch.arange(rows.numel(), device=self.device).view(rows.shape)
         return values[(slice(None) if isinstance(first, slice) else places, *others)]
 
@@ -101,10 +101,10 @@ class CompactTensor(Tensor):
 
 
 class HalfTensor(CompactTensor):
-    """A 16-bit matrix in an fp32 model."""
+    """A 16-bit matrix in an fp32 model, or a stack of them, one for each expert."""
 
     def __new__(cls, matrix: Tensor, dtype: torch.dtype = torch.float32) -> Self:
-        if matrix.ndim != 2 or matrix.dtype not in (torch.float16, torch.bfloat16):
+        if matrix.ndim not in (2, 3) or matrix.dtype not in (torch.float16, torch.bfloat16):
             raise ValueError(f"expected a 16-bit matrix, got {matrix.dtype} {list(matrix.shape)}")
         return cls._wrap(matrix.contiguous(), matrix.shape, dtype)
 
