@@ -134,9 +134,9 @@ class Saved:
         return chosen, confidence
 
 
-def _model(family, layers, recurrent):
+def _model(family, layers, recurrent, sizes):
     model_type, settings = FAMILIES[family]
-    settings = tiny.SHAPE | copy.deepcopy(settings) | {"num_hidden_layers": layers}
+    settings = tiny.SHAPE | copy.deepcopy(settings) | sizes | {"num_hidden_layers": layers}
     if "qwen" in model_type:
         first = "linear_attention" if recurrent else "full_attention"
         settings["layer_types"] = [first] + ["full_attention"] * (layers - 1)
@@ -147,10 +147,10 @@ def _model(family, layers, recurrent):
 
 
 @torch.no_grad()
-def save(folder, family, recurrent=True):
+def save(folder, family, recurrent=True, **sizes):
     """Write a base that mostly follows its last token, with a head that roughly knows that rule."""
     torch.manual_seed(0)
-    base, deeper = _model(family, 2, recurrent), _model(family, 3, recurrent)
+    base, deeper = (_model(family, layers, recurrent, sizes) for layers in (2, 3))
     base.get_input_embeddings().weight.normal_(std=2)
     reference = Reference(deeper)
     for name, tensor in reference.state_dict().items():

@@ -1,5 +1,6 @@
 """What a head takes from its base model: its shape, its identity and its two large matrices."""
 
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
@@ -13,7 +14,10 @@ from mtp.checkpoint.identity import fingerprint
 from mtp.checkpoint.packed import PARTS, UnsupportedSchemeError, packed_matrix
 from mtp.checkpoint.settings import block_fields
 from mtp.errors import CheckpointError
+from mtp.head.rounding import draft_format
 from mtp_kernels.compact import CompactTensor
+from mtp_kernels.formats import Format
+from mtp_kernels.quantized import QuantizedTensor
 
 
 def norm_layer(base: PreTrainedModel) -> nn.Module | None:
@@ -48,6 +52,17 @@ def final_norm(base: PreTrainedModel) -> Tensor | None:
     """Return the gain of the base's last norm, if it has one under Llama's name."""
     norm = norm_layer(base)
     return None if norm is None else _parameter(norm, "weight")
+
+
+def draft_format_for(base: PreTrainedModel) -> Format | None:
+    """Return the format that suits most of the weights of the base's layers, if it is quantised."""
+    ends = base.get_input_embeddings(), base.get_output_embeddings()
+    counts: Counter[int] = Counter()
+    for module in (module for module in base.modules() if module not in ends):
+        for matrix in module.parameters(recurse=False):
+            if isinstance(matrix, QuantizedTensor):
+                counts[matrix.format.bits] += matrix.numel()
+    return draft_format(counts.most_common(1)[0][0]) if counts else None
 
 
 def fields_from_base(

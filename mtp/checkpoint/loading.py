@@ -6,10 +6,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Unpack
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from mtp.checkpoint.base import fields_from_base, final_norm, input_embeddings, shared_matrices
+from mtp.checkpoint.base import (
+    draft_format_for,
+    fields_from_base,
+    final_norm,
+    input_embeddings,
+    shared_matrices,
+)
 from mtp.checkpoint.finding import find_for_base
 from mtp.checkpoint.following import Follower
 from mtp.checkpoint.identity import Kinship, compare, fingerprint
@@ -19,7 +26,9 @@ from mtp.checkpoint.reading import read_layout, stored_embeddings
 from mtp.checkpoint.settings import folder_config
 from mtp.errors import CheckpointError
 from mtp.head.folder import BASE_GAIN
+from mtp.head.layer_reader import drafts_eagerly
 from mtp.head.module import Head
+from mtp.head.vocabulary import by_rank
 from mtp_kernels.backend import Backend, resolve_backend
 
 
@@ -29,6 +38,7 @@ def load_head(
     backend: Backend = "auto",
     convention: str | None = None,
     *,
+    draft_vocab: int | None = None,
     revision: str | None = None,
     **hub: Unpack[HubOptions],
 ) -> Head:
@@ -36,9 +46,15 @@ def load_head(
 
     `source` is a head folder, a bundle, or a model or an adapter that has a head: a folder, a file
     or a hub id, at `revision`. Without it, the head is the base's own, or else one that we ship.
-    `convention` is "ernie" or "vllm-legacy", and overrides what the head's config says. `token`,
+    `convention` is "ernie" or "vllm-legacy", and overrides what the head's config says. With
+    `draft_vocab`, it drafts only so many of the first token ids, and the special tokens. `token`,
     `cache_dir`, `local_files_only`, `force_download` and `subfolder` are as in `from_pretrained`.
     """
+    if draft_vocab is not None and (type(draft_vocab) is not int or draft_vocab < 1):
+        raise ValueError(
+            f"draft_vocab must be a number of tokens, 1 or more, got {draft_vocab!r}; give a list "
+            "of ids to head.set_draft_vocab"
+        )
     if not isinstance(base, nn.Module):
         shown = repr(os.fspath(base)) if isinstance(base, str | os.PathLike) else "HEAD"
         raise TypeError(
@@ -64,7 +80,10 @@ def load_head(
     where = layout.checkpoint.source
     check_base(layout, embeddings, output)
     config = replace(layout.config.with_convention(convention), vocab_size=len(output))
-    stored = read_layout(layout, output)
+    format = draft_format_for(base)
+    # Drafting then reads only copies, so the head's own matrices needn't be widened.
+    is_copied = format is not None and not drafts_eagerly(config)
+    stored = read_layout(layout, output, is_copied and output.dtype == torch.float32)
     _warn_of_adapters(base)
     if config.vocab_size != layout.config.vocab_size:  # The rows to sample follow the size.
         config = replace(config, base_fingerprint=fingerprint(embeddings, len(output)))
@@ -77,11 +96,18 @@ def load_head(
     head = empty_head(config)
     head.load_state_dict(state, assign=True)
     head.embeddings, head.output, head.backend = embeddings, output, backend
-    head.follow = Follower(base)
-    if stored.draft_vocab is not None:
+    head.follow, head.draft_format = Follower(base), format
+    if draft_vocab is not None:
+        head.set_draft_vocab(by_rank(draft_vocab, len(output), _end_tokens(base)))
+    elif stored.draft_vocab is not None:
         kept = stored.draft_vocab[stored.draft_vocab < len(output)]
         head.set_draft_vocab(kept if len(kept) else None)
     return head
+
+
+def _end_tokens(base: PreTrainedModel) -> list[int]:
+    ends = getattr(getattr(base, "generation_config", None), "eos_token_id", None)
+    return [] if ends is None else torch.as_tensor(ends).flatten().tolist()
 
 
 def _kinship(layout: Layout, embeddings: Tensor) -> tuple[Kinship, int]:

@@ -18,6 +18,7 @@ from mtp.checkpoint.schemes import is_named
 from mtp.checkpoint.settings import folder_config, text_settings
 from mtp.head.config import HeadConfig
 from mtp.head.vocabulary import is_draft_vocab
+from mtp_kernels.compact import HalfTensor
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,11 @@ def read_head(source: str | os.PathLike[str], revision: str | None = None) -> St
     return read_layout(find_layout(Checkpoint(source, revision)))
 
 
-def read_layout(layout: Layout, like: Tensor | None = None) -> StoredHead:
-    """Read a head's values, into the dtype and onto the device of `like` if it is given."""
+def read_layout(layout: Layout, like: Tensor | None = None, keeps_half: bool = False) -> StoredHead:
+    """Read a head's values, into the dtype and onto the device of `like` if it is given.
+
+    If it `keeps_half`, matrices that are stored in 16 bits or fewer stay in 16, and are read-only.
+    """
     for note in layout.notes:
         warnings.warn(note, stacklevel=3)
     for name in layout.zero_biases:
@@ -56,12 +60,15 @@ def read_layout(layout: Layout, like: Tensor | None = None) -> StoredHead:
     empty, state = empty_head(layout.config), {}
     shapes, buffers = empty.state_dict(), dict(empty.named_buffers())
     for key in layout.pieces:
-        dtype = _stored_dtype(layout, key) if like is None else like.dtype
+        own = _stored_dtype(layout, key)
+        is_half = keeps_half and own.itemsize == 2 and shapes[key].ndim > 1
+        dtype = own if like is None or is_half else like.dtype
         dtype = torch.float32 if key in buffers else dtype  # a router's bias
         device = "cpu" if like is None else like.device
-        state[key] = _read_parameter(
+        values = _read_parameter(
             layout, key, torch.empty_like(shapes[key], dtype=dtype, device=device)
         )
+        state[key] = HalfTensor(values) if is_half else values
     config = layout.config
     if folder_config(layout.checkpoint) is None:
         sample = stored_fingerprint(layout.checkpoint, layout.files, config)

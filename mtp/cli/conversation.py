@@ -27,7 +27,8 @@ class Conversation:
                 f"{arguments.model} has no chat template; give a chat model, or continue a text "
                 "with `mtp generate`"
             )
-        if (head := head_if_any(self._base, arguments.head, arguments.backend)) is None:
+        head = head_if_any(self._base, arguments.head, arguments.backend, arguments.draft_vocab)
+        if head is None:
             suggest_training(arguments)
         models.warm_up()
         self._head, self._notes, self._is_described = head, notes_console(), False

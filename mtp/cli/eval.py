@@ -6,6 +6,7 @@ from pathlib import Path
 from mtp.cli.options import (
     Commands,
     add_base_options,
+    add_draft_vocab_option,
     add_prompt_options,
     add_sampling_options,
     at_least,
@@ -34,6 +35,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "repeat it to compare several",
     )
     add("--backend", choices=["auto", "triton", "cpu", "torch"], default="auto")
+    add_draft_vocab_option(parser)
     add("--batch-size", type=at_least(1), default=1, metavar="N", help="default: 1")
     add(
         "--methods",

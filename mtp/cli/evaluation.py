@@ -106,7 +106,9 @@ class Evaluation:
         for name in names:
             base = self._plain_model() if name.variant == FLOAT32 else self.base
             source = arguments.heads[name.head - 1] if name.head else arguments.head
-            head = head_if_any(base, source, arguments.backend)
+            is_foil = source == NO_HEAD and len(set(arguments.heads)) > 1
+            size = None if is_foil else arguments.draft_vocab
+            head = head_if_any(base, source, arguments.backend, size)
             self._has_head = self._has_head or head is not None
             if head is None and name.family == "head":
                 needy = "--conventions" if name in _CONVENTIONS and arguments.conventions else name

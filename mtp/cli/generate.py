@@ -68,7 +68,8 @@ def run(arguments: argparse.Namespace) -> None:
             stacklevel=1,
         )
     answer = Answer(models, prompt, arguments, schema)
-    if (head := head_if_any(models.ours, arguments.head, arguments.backend)) is None:
+    head = head_if_any(models.ours, arguments.head, arguments.backend, arguments.draft_vocab)
+    if head is None:
         suggest_training(arguments)
     answer.show(head)
 

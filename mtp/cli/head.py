@@ -14,14 +14,18 @@ from mtp.head.module import Head
 from mtp_kernels.backend import Backend
 
 
-def head_if_any(base: PreTrainedModel, source: str | None, backend: Backend) -> Head | None:
-    """Return None for --head none, or if none was named and the model has and promises none."""
+def head_if_any(
+    base: PreTrainedModel, source: str | None, backend: Backend, draft_vocab: int | None = None
+) -> Head | None:
+    """Return None for --head none, or if none was asked for and the model has and promises none."""
     if source == NO_HEAD:
+        if draft_vocab:
+            raise ValueError(f"--draft-vocab is for a head; leave it out, or --head {NO_HEAD}")
         return None
     try:
-        return load_head(base, source, backend)
+        return load_head(base, source, backend, draft_vocab=draft_vocab)
     except NoHeadError as error:
-        if source is not None or isinstance(error, LostHeadError):
+        if source is not None or draft_vocab or isinstance(error, LostHeadError):
             raise
         return None
 

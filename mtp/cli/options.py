@@ -108,8 +108,19 @@ def add_head_option(parser: argparse.ArgumentParser, others: str = "") -> None:
     )
 
 
+def add_draft_vocab_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--draft-vocab",
+        type=at_least(1),
+        metavar="N",
+        help="let the head draft only the first N token ids and the special tokens, which is "
+        "faster with a large vocabulary (32768 suits English and code)",
+    )
+
+
 def add_drafting_options(parser: argparse.ArgumentParser) -> None:
     add_head_options(parser)
+    add_draft_vocab_option(parser)
     add_size = partial(
         parser.add_mutually_exclusive_group().add_argument, default="auto", metavar="N"
     )

@@ -129,7 +129,8 @@ def build(arguments: argparse.Namespace) -> "Server":
 
     check_address(*(address := (arguments.host, arguments.port)))
     model = load_served(prepare(arguments), name, arguments.max_num_seqs)
-    if (head := head_if_any(model.base, arguments.head, arguments.backend)) is None:
+    head = head_if_any(model.base, arguments.head, arguments.backend, arguments.draft_vocab)
+    if head is None:
         suggest_training(arguments)
     body = arguments.max_body_size or (_MEDIA_BODY if model.processor else _TEXT_BODY)
     requests = arguments.max_num_seqs + arguments.max_queue

@@ -1,4 +1,4 @@
-"""A head's block on transformers' decoder layer, with our cache and our attention inside it."""
+"""A head with latent attention: transformers' layer, with our cache and attention inside it."""
 
 from typing import TYPE_CHECKING
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class LayerStack:
-    """Where keys and values differ in size, as in latent attention, the narrower are padded."""
+    """Where keys and values differ in size, the narrower are padded."""
 
     def __init__(
         self, layer: "TransformersLayer", cache: KeyValueCache, path: ResolvedBackend

@@ -18,6 +18,7 @@ from mtp.block.weights import BlockWeights
 from mtp.draft.layer_stack import LayerStack
 from mtp.head.draft_weights import DraftWeights
 from mtp.head.layer import undo_norm
+from mtp.head.layer_reader import drafts_eagerly
 from mtp.head.module import Head
 from mtp_kernels.backend import ResolvedBackend, resolve_backend
 from mtp_kernels.ops import Ops
@@ -90,7 +91,7 @@ def backend_of(head: Head) -> ResolvedBackend:
 
 def describe_step(head: Head) -> str:
     """Say which code drafts for this head."""
-    block = "" if head.config.block_config is None else "transformers' decoder layer and "
+    block = "transformers' decoder layer and " if drafts_eagerly(head.config) else ""
     return f"{block}the {_DESCRIPTIONS[backend_of(head)]} on {head.output.device}"
 
 
@@ -99,7 +100,7 @@ def graphs_for(step: Step, capture: Capture | None) -> Graphs | None:
 
 
 class FusedStep:
-    """On the fused operations. Only a block with experts is transformers'."""
+    """On the fused operations. Only a block with latent attention is transformers'."""
 
     def __init__(self, weights: DraftWeights, path: ResolvedBackend, batch: int) -> None:
         self._weights, self._config, self._path = weights, weights.config, path
@@ -111,7 +112,8 @@ class FusedStep:
         self._runners = [runner_for(path, dtype, one, weights.tensors()) for one in self._caches]
         self._final_norm = Norm(weights.final_gain, self._config.rms_norm_eps)
         self.layers, self.cache = len(weights.layers), self._caches[0]
-        self.fits_a_graph = self._config.block_config is None
+        block = weights.layers[0].block
+        self.fits_a_graph = isinstance(block, BlockWeights) and not (block.moe and path == "torch")
 
     def reserve(self, slots: int, rows: int = 0) -> None:
         for cache in self._caches:

@@ -95,6 +95,7 @@ def _under(head: Head, convention: Mapping[str, Any]) -> Head:
     changed = Head(config, head.embeddings, head.output, backend=head.backend)
     changed.load_state_dict(head.state_dict(), assign=True)
     changed.set_draft_vocab(head.draft_vocab)
+    changed.draft_format = head.draft_format
     return changed
 
 

@@ -11,9 +11,12 @@ from mtp.block.rope import Rope
 from mtp.block.weights import AttentionWeights, BlockWeights, MlpWeights, tensors_of
 from mtp.head.config import HeadConfig
 from mtp.head.layer import HeadLayer
+from mtp.head.layer_reader import HeadReader, block_family, drafts_eagerly
 from mtp.head.rope import rope_of
+from mtp.head.rounding import Rounding
 from mtp_kernels import quantize_rows
 from mtp_kernels.compact import CompactTensor, stored
+from mtp_kernels.formats import Format
 from mtp_kernels.quantized import QuantizedTensor
 from mtp_kernels.settings import Norm, Scoring
 from mtp_kernels.weight import Weight, split_rows
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
     from mtp.head.transformers_layer import TransformersLayer
 
 _PIECE_ROWS = 2048
+_MOST_SUMMED = 1 << 20  # weights of a matrix that is read whole at each call
 
 
 class HeadParts(NamedTuple):
@@ -32,6 +36,7 @@ class HeadParts(NamedTuple):
     embeddings: Tensor
     output: Tensor
     draft_vocab: Tensor | None
+    draft_format: Format | None
 
 
 @dataclass(frozen=True)
@@ -70,7 +75,7 @@ def prepare_weights(head: HeadParts) -> DraftWeights:
         cache_shape=_cache_shape(head.layers[0], rope),
         base_gain=head.base_gain,
         embeddings=head.embeddings,
-        layers=[_layer(layer, config) for layer in head.layers],
+        layers=[_layer(layer, config, _rounding(head)) for layer in head.layers],
         final_gain=_gain(config, head.final_gain) if config.final_norm else None,
         output=_output(head),
         token_ids=head.draft_vocab,
@@ -81,57 +86,76 @@ def state_of(head: HeadParts) -> object:
     """Return a value that changes when `prepare_weights` would give something else.
 
     Writes under inference mode, or through `.data`, count no version. So what drafting copies is
-    also told by its values: by the sum of every row, or for the output matrix, which is too large
-    to read at each call, by one value of every row and column.
+    also told by some of its values, unless it is compact and so read-only.
     """
-    config = head.config
+    config, rounds = head.config, _rounding(head).copies
     copied: list[Tensor] = [head.final_gain]
-    for layer in head.layers:
-        for weight in layer.parameters(recurse=False):
-            if weight.ndim == 1 or config.draft_int8:
-                copied += [weight] if weight.ndim == 1 else [weight[0], weight.sum(1)]
+    for weight in (weight for layer in head.layers for weight in layer.parameters()):
+        if (rounds or weight.ndim == 1) and not isinstance(weight, CompactTensor):
+            copied += _samples(weight)
     ids, output = head.draft_vocab, head.output
     copied += [] if ids is None else [ids]
-    if not isinstance(output, CompactTensor):  # That is read-only.
+    if not isinstance(output, CompactTensor):
         if ids is not None:
             copied += [output[ids[0]], output[ids, 0]]
         elif config.draft_int8:
-            copied += [output[0], output[:, 0]]
+            copied += _edges(output)
     values = torch.cat([part.float() for part in copied]).cpu().numpy().tobytes()
     own = (t for layer in head.layers for t in (*layer.parameters(), *layer.buffers()))
-    tensors = [stored(t) for t in (*own, *head[2:]) if t is not None]
+    tensors = [stored(t) for t in (*own, *head[2:]) if isinstance(t, Tensor)]
     versions = [(t.data_ptr(), t.dtype, 0 if t.is_inference() else t._version) for t in tensors]
-    return config, versions, values
+    return config, head.draft_format, versions, values
+
+
+def _samples(weight: Tensor) -> list[Tensor]:
+    is_small = weight.ndim > 1 and weight.numel() <= _MOST_SUMMED
+    return _edges(weight) + ([weight.sum(-1).flatten()] if is_small else [])
+
+
+def _edges(weight: Tensor) -> list[Tensor]:
+    """Return one value of every row, column and expert."""
+    corner = (0,) * (weight.ndim - 1)
+    return [weight.movedim(axis, -1)[corner] for axis in range(weight.ndim)]
+
+
+def _rounding(head: HeadParts) -> Rounding:
+    return Rounding(head.draft_format, head.config.draft_int8)
 
 
 def _cache_shape(layer: HeadLayer, rope: Rope) -> tuple[int, int]:
     config = layer.config
-    if config.block_config is None:
+    if not drafts_eagerly(config):
         return config.num_key_value_heads, config.head_dim
     x = layer.projection.new_zeros(1, 1, config.hidden_size)
     _, keys, values = layer.attention_inputs(x, rope.cos_sin(x[..., 0]))
     return keys.shape[1], max(keys.shape[3], values.shape[3])
 
 
-def _layer(layer: HeadLayer, config: HeadConfig) -> LayerWeights:
+def _layer(layer: HeadLayer, config: HeadConfig, rounding: Rounding) -> LayerWeights:
     norms = _norm(config, layer.embed_gain), _norm(config, layer.hidden_gain)
-    is_fused = config.block_config is None
-    block = _block(layer, config) if is_fused else cast("TransformersLayer", layer)
-    return LayerWeights(norms, _weight(config, layer.projection), block)
+    block: BlockWeights | TransformersLayer
+    if config.block_config is None:
+        block = _block(layer, config, rounding)
+    elif family := block_family(config):
+        block = HeadReader(family, config, rounding).checked_block(layer.block)
+    else:
+        block = cast("TransformersLayer", layer)
+    return LayerWeights(norms, rounding.weight(layer.projection), block)
 
 
-def _block(layer: HeadLayer, config: HeadConfig) -> BlockWeights:
+def _block(layer: HeadLayer, config: HeadConfig, rounding: Rounding) -> BlockWeights:
     parts, biases = (split_rows(rows, config.qkv_sizes) for rows in (layer.qkv, layer.qkv_bias))
     attention = AttentionWeights(
-        qkv=tuple(_weight(config, cast(Tensor, m), b) for m, b in zip(parts, biases, strict=True)),
-        out=_weight(config, layer.attention_out),
+        qkv=tuple(rounding.weight(cast(Tensor, m), b) for m, b in zip(parts, biases, strict=True)),
+        out=rounding.weight(layer.attention_out),
         interleaved=config.rope_interleaved,
         query_gain=_gain(config, layer.query_gain),
         key_gain=_gain(config, layer.key_gain),
         scoring=Scoring(is_gated=config.attention_gate),
     )
-    gate_up = tuple(_weight(config, half) for half in layer.gate_up.chunk(2))
-    mlp = MlpWeights(gate_up, _weight(config, layer.down))
+    halves = split_rows(layer.gate_up, [config.intermediate_size] * 2)
+    gate_up = tuple(rounding.weight(cast(Tensor, half)) for half in halves)
+    mlp = MlpWeights(gate_up, rounding.weight(layer.down))
     norms = _norm(config, layer.attention_gain), _norm(config, layer.mlp_gain)
     return BlockWeights(norms[0], attention, norms[1], mlp)
 
@@ -142,12 +166,6 @@ def _gain(config: HeadConfig, gain: Tensor | None) -> Tensor | None:
 
 def _norm(config: HeadConfig, gain: Tensor) -> Norm:
     return Norm(_gain(config, gain), config.rms_norm_eps)
-
-
-def _weight(config: HeadConfig, matrix: Tensor, bias: Tensor | None = None) -> Weight:
-    """Detached, it keeps a graph's memory alive even if the parameter is given another."""
-    data, scale = quantize_rows(matrix) if config.draft_int8 else (matrix.detach(), None)
-    return Weight(data, scale, bias)
 
 
 def _output(head: HeadParts) -> Weight:

@@ -79,20 +79,16 @@ class HeadLayer(nn.Module):
         """Add attention's result [batch, heads, seq, head_dim] to x, and then the MLP's."""
         attended = attended.transpose(1, 2).flatten(2)
         if self.config.attention_gate:
-            bias = None if self.qkv_bias is None else self.split_qkv(self.qkv_bias)[3]
-            gates = F.linear(self._norm(x, self.attention_gain), self.split_qkv(self.qkv)[3], bias)
+            bias = None if self.qkv_bias is None else self._gate_rows(self.qkv_bias)
+            gates = F.linear(self._norm(x, self.attention_gain), self._gate_rows(self.qkv), bias)
             attended = attended * gates.sigmoid()
         x = x + F.linear(attended, self.attention_out)
         gate, up = F.linear(self._norm(x, self.mlp_gain), self.gate_up).chunk(2, dim=-1)
         return x + F.linear(F.silu(gate) * up, self.down)
 
-    def split_qkv(self, stacked: Tensor) -> tuple[Tensor, ...]:
-        """Return the rows of q, k and v, and of any gates. Parting those from q's takes a copy."""
-        q, k, v = stacked.split_with_sizes(self.config.qkv_sizes)
-        if not self.config.attention_gate:
-            return q, k, v
-        q, gates = q.unflatten(0, (-1, 2, self.config.head_dim)).unbind(1)
-        return q.flatten(0, 1), k, v, gates.flatten(0, 1)
+    def _gate_rows(self, stacked: Tensor) -> Tensor:
+        queries = stacked[: self.config.qkv_sizes[0]]
+        return torch.unflatten(queries, 0, (-1, 2, self.config.head_dim))[:, 1].flatten(0, 1)
 
     def _norm(self, x: Tensor, gain: Tensor | None) -> Tensor:
         return x if gain is None else rms_norm(x, self.config.gain(gain), self.config.rms_norm_eps)

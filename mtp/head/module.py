@@ -20,6 +20,7 @@ from mtp.head.vocabulary import is_draft_vocab
 from mtp_kernels import norm_linear
 from mtp_kernels.backend import Backend
 from mtp_kernels.compact import CompactTensor
+from mtp_kernels.formats import Format
 from mtp_kernels.torch_norm import rms_norm
 
 
@@ -30,6 +31,7 @@ class Head(nn.Module):
     output: Tensor
     draft_vocab: Tensor | None
     base_gain: Tensor | None  # of the base's final norm, for a head that has to undo it
+    draft_format: Format | None = None  # of the copies that draft for a quantised base
     # Points the head at its base's present matrices. Only `load_head` sets it.
     follow: "Callable[[Head], None] | None" = None
     _prepared: tuple[object, DraftWeights] | None = None  # with the state that they were made from
@@ -201,7 +203,7 @@ class Head(nn.Module):
         self._follow()
         layers = [self.layer_at(index) for index in range(len(self.layers))]
         shared = self.base_gain, self.embeddings, self.output, self.draft_vocab
-        parts = HeadParts(self.config, layers, self.final_gain, *shared)
+        parts = HeadParts(self.config, layers, self.final_gain, *shared, self.draft_format)
         state, known = state_of(parts), self._prepared
         if known is None or known[0] != state:
             known = self._prepared = (state, prepare_weights(parts))

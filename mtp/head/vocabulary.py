@@ -14,6 +14,8 @@ _HOLD_OUT = 8
 # A tokenizer numbers its tokens by how common they are, which tells of subjects that a short text
 # misses. On SmolLM2-135M, this much of Zipf's law raised held-out coverage from 85.3% to 86.3%.
 _ZIPF_WEIGHT, _ZIPF_OFFSET = 0.1, 300
+# Special tokens are among the first ids or the last: Qwen3's in the last 293, of 151,936.
+_SPECIAL_SHARE = 1 / 256
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,13 @@ def is_draft_vocab(ids: Tensor, vocab_size: int) -> bool:
     """Say whether `ids` is a non-empty list of token ids."""
     is_list = ids.ndim == 1 and len(ids) > 0 and ids.dtype in (torch.int32, torch.int64)
     return is_list and bool(ids.min() >= 0 and ids.max() < vocab_size)
+
+
+def by_rank(size: int, vocab_size: int, always: Iterable[int] = ()) -> list[int] | None:
+    """Pick the first `size` ids and the special tokens, with no text. None stands for all."""
+    last = range(vocab_size - int(vocab_size * _SPECIAL_SHARE), vocab_size)
+    ids = {*range(min(size, vocab_size)), *last, *(n for n in always if 0 <= n < vocab_size)}
+    return sorted(ids) if len(ids) < vocab_size else None
 
 
 def most_frequent(counts: Tensor, size: int, always: Iterable[int] = ()) -> DraftVocab:

@@ -75,3 +75,17 @@ def test_a_head_that_should_be_there_is_still_an_error(guessable, run, tmp_path,
     del tensors["model.mtp_block.0.mlp.up_proj.weight"]
     tiny.write_tensors(damaged, tensors)
     assert "up_proj" in run(command, damaged, status=1).err
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_draft_vocabulary_is_never_ignored(guessable, run, command):
+    model, head, flag = guessable[0], guessable[1:3], ["--draft-vocab", 1]
+    assert "has no MTP head" in run(command, model, *flag, status=1).err
+    assert "is for a head" in run(command, model, *flag, "--head", "none", status=1).err
+    chain = {"generate": ["--no-lookup", "--num-draft-tokens", 1], "eval": ["--methods", "head:1"]}
+
+    def passes(*words):
+        report = json.loads(run(command, model, *head, *chain[command], *words, "--json").out)
+        return (report.get("stats") or report["overall"]["methods"]["head:1"])["tokens_per_pass"]
+
+    assert passes(*flag) < 1.1 < passes()

@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
@@ -80,3 +81,13 @@ def test_an_edit_that_counts_no_version_leaves_no_stale_copy(tmp_path, vocabular
         assert_close(drafts(head), drafts(copy.deepcopy(head)))
         assert not torch.equal(drafts(head)[1], before[1])
     assert head.draft_weights() is head.draft_weights()
+
+
+def test_of_a_large_matrix_a_call_reads_little_and_still_notices_a_row():
+    config = replace(tiny.guessable_model()[1].config, intermediate_size=20000, draft_int8=True)
+    head = mtp.Head(config, *tiny.random_hidden(2, tiny.VOCAB))
+    prepared, matrix = head.draft_weights(), head.layers[0].gate_up
+    matrix.data[7, 7] += 1
+    assert head.draft_weights() is prepared
+    matrix.data[7] += 1
+    assert head.draft_weights() is not prepared

@@ -178,7 +178,7 @@ def test_experts_stored_as_one_stack(checkpoints, tmp_path):
     assert_logits_match(mtp.load_head(saved.base, tmp_path / "model.safetensors"), saved)
 
 
-@pytest.mark.parametrize("family", ["Qwen3.5", "DeepSeek-V3"])
+@pytest.mark.parametrize("family", ["Qwen3.5", "Qwen3.5-MoE", "DeepSeek-V3"])
 @pytest.mark.parametrize("backend", ["torch", "cpu"])
 def test_sixteen_bits_int8_and_a_draft_vocabulary(checkpoints, family, backend):
     saved = checkpoints[family]
@@ -204,7 +204,7 @@ def test_small_gains_and_a_routers_bias_keep_their_bits(checkpoints):
     )
 
 
-def test_only_a_block_without_experts_is_captured(checkpoints, monkeypatch):
+def test_only_a_block_that_never_waits_for_the_device_is_captured(checkpoints, monkeypatch):
     captured = []
 
     def capture(function, device):
@@ -212,8 +212,9 @@ def test_only_a_block_without_experts_is_captured(checkpoints, monkeypatch):
         return tiny.replaying_capture(function, device)
 
     monkeypatch.setattr("mtp.draft.drafter.capture_for", lambda _: capture)
-    for family, graphs in (("GLM-4.5", 0), ("Qwen3.5", 1)):
+    cases = ("GLM-4.5", "torch", 0), ("DeepSeek-V3", "cpu", 0), ("Qwen3.5", "torch", 1)
+    for family, backend, graphs in (*cases, ("GLM-4.5", "cpu", 2)):
         saved = checkpoints[family]
-        draft = mtp.Drafter(mtp.load_head(saved.base, backend="torch")).propose(IDS, HIDDEN, 3)
+        draft = mtp.Drafter(mtp.load_head(saved.base, backend=backend)).propose(IDS, HIDDEN, 3)
         assert draft.tokens[0].tolist() == saved.drafts(IDS[0], HIDDEN[0], 3)[0]
         assert len(captured) == graphs

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import mtp
-from mtp.head.vocabulary import likeliest
+from mtp.head.vocabulary import by_rank, likeliest
 from tests import tiny
 
 
@@ -11,6 +11,19 @@ def test_counts_the_most_frequent_tokens_and_their_coverage():
     vocab = mtp.count_draft_vocab(tokenizer, ["aaaab", "bbcd", "", "a"], size=3)
     assert tokenizer.decode(vocab.token_ids) == "</s>ab"
     assert vocab.coverage == pytest.approx(0.8)
+
+
+def test_the_first_ids_come_with_the_special_tokens(tmp_path):
+    qwen = by_rank(32768, 248320)
+    assert {*range(32768), *range(248044, 248077)} < set(qwen)
+    assert len(qwen) < 34000
+    base, _, _ = tiny.ernie_with_head(tmp_path)
+    base.generation_config.eos_token_id = [2, 200, 999]
+    assert mtp.load_head(base, draft_vocab=4).draft_vocab.tolist() == [0, 1, 2, 3, 200, 259]
+    assert mtp.load_head(base, draft_vocab=10**12).draft_vocab is None
+    for bad in (0, True, [1, 2]):
+        with pytest.raises(ValueError, match="draft_vocab must be a number"):
+            mtp.load_head(base, draft_vocab=bad)
 
 
 def test_refuses_to_count_nothing():

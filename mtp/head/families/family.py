@@ -9,7 +9,7 @@ from mtp.head.names import Names
 
 @dataclass(frozen=True)
 class TransformersBlock:
-    """A block that the fused operations can't run, and transformers' decoder layer does."""
+    """A block with experts, whose weights transformers' decoder layer holds and trains."""
 
     layer: str  # its class, as "package.Class" under `transformers.models`
     keys: tuple[str, ...]  # what it reads from the model's config, beyond a `HeadConfig`'s fields
