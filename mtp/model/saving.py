@@ -6,6 +6,8 @@ from transformers import PreTrainedModel
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from mtp.model.delta import SplitProjection
+from mtp.model.experts import QuantizedExperts
 from mtp_kernels.compact import CompactTensor
 
 
@@ -24,6 +26,9 @@ class _ReadOnly(HfQuantizer):
 
 
 def refuse_saving(model: PreTrainedModel) -> None:
-    if any(isinstance(parameter, CompactTensor) for parameter in model.parameters()):
+    is_compact = any(isinstance(parameter, CompactTensor) for parameter in model.parameters())
+    if is_compact or any(
+        isinstance(m, QuantizedExperts | SplitProjection) for m in model.modules()
+    ):
         method: Any = "fused-mtp"
         vars(model)["hf_quantizer"] = _ReadOnly(QuantizationConfigMixin(method))

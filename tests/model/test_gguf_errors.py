@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from mtp import CheckpointError
+from mtp.checkpoint.gguf.header import read_header
 from mtp.model.gguf import find_gguf, load_gguf
-from mtp.model.gguf.header import read_header
 from tests.gguf_files import tiny_model, write_gguf
 
 ONES = np.ones(64, "f")
@@ -86,7 +86,7 @@ def test_any_damage_to_the_header_loads_or_is_explained(path):
     [
         ({"general.architecture": "gemma3"}, "'gemma3', and only llama, qwen2"),
         ({"general.type": "adapter"}, "'adapter'"),
-        ({"llama.expert_count": 8}, "8 experts"),
+        ({"general.architecture": "qwen2", "qwen2.expert_count": 8}, "8 experts"),
         ({"llama.block_count": None}, "llama.block_count is missing"),
         ({"llama.block_count": 10**8}, "counts 100000000 layers"),
         ({"llama.block_count": 3}, "blk.2.attn_q.weight is missing"),

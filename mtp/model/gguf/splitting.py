@@ -21,8 +21,9 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _GPT2 = _ENDINGS + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
-def _words(digits: str) -> str:
-    return rf"(?i:{_ENDINGS})|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+def _words(digits: str, letters: str = r"\p{L}") -> str:
+    words = f"(?i:{_ENDINGS})|{_LEAD}[{letters}]+"
+    return rf"{words}|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
 def _words_by_case(digits: str, ending: str = "") -> str:
@@ -37,7 +38,9 @@ _NAMES = {
     Rule((_words(_DIGITS),), ignores_merges=True, adds_bos=True): (
         "llama-bpe llama3 llama-v3 falcon3 midm-2.0"
     ),
-    Rule((_words(_DIGITS),)): "smaug-bpe dbrx",
+    Rule((_words(_DIGITS),)): "smaug-bpe dbrx chatglm-bpe",
+    Rule((_words(_DIGITS),), ignores_merges=True): "glm4",
+    Rule((_words(_DIGIT, r"\p{L}\p{M}"),), composes=True): "qwen35",
     Rule((_words(_DIGIT),), composes=True): "qwen2 deepseek-r1-qwen",
     Rule((_words(_DIGIT),)): "megrez stablelm2",
     Rule((_words_by_case(_DIGIT),), ignores_merges=True, adds_bos=True): "tekken pixtral",

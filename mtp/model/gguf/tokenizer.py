@@ -4,7 +4,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_
 from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
-from mtp.model.gguf.file import GgufFile
+from mtp.checkpoint.gguf.file import GgufFile
 from mtp.model.gguf.splitting import RULES
 from mtp.model.gguf.vocabulary import CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED, Vocabulary
 

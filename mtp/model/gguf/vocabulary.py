@@ -1,6 +1,6 @@
 """A GGUF's tokens, and the roles that it gives them."""
 
-from mtp.model.gguf.file import GgufFile
+from mtp.checkpoint.gguf.file import GgufFile
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 

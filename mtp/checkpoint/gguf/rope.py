@@ -4,11 +4,10 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
 
-from mtp.model.gguf.architectures import ROPE_FACTORS
-from mtp.model.gguf.file import GgufFile
-from mtp.model.gguf.tensors import read_floats
+from mtp.checkpoint.gguf.architectures import ROPE_FACTORS
+from mtp.checkpoint.gguf.file import GgufFile
+from mtp.checkpoint.gguf.tensors import read_floats
 
 _YARN_OPTIONS = {
     "attention_factor": (".rope.scaling.yarn_attn_factor", float),
@@ -21,8 +20,13 @@ _NEUTRAL = {"attn_factor": 1.0, "yarn_ext_factor": 1.0, "yarn_log_multiplier": 0
 _LLAMA3_CONTEXT = 8192
 
 
-def rope_parameters(file: GgufFile, head_dim: int, context: int) -> dict[str, Any]:
-    if (rotated := file.get(".rope.dimension_count", int, head_dim)) != head_dim:
+def rope_parameters(
+    file: GgufFile, head_dim: int, context: int, may_be_partial: bool
+) -> dict[str, Any]:
+    rotated = file.get(".rope.dimension_count", int, head_dim)
+    # transformers multiplies the share by the head's size, and rounds down.
+    is_share = 0 < rotated == int(rotated / head_dim * head_dim) < head_dim and rotated % 2 == 0
+    if rotated != head_dim and not (may_be_partial and is_share):
         raise file.unsupported(f"its RoPE rotates {rotated} of a head's {head_dim} dimensions")
     for name, neutral in _NEUTRAL.items():
         if file.get(f".rope.scaling.{name}", float, neutral) != neutral:
@@ -33,7 +37,10 @@ def rope_parameters(file: GgufFile, head_dim: int, context: int) -> dict[str, An
     if ROPE_FACTORS in file.tensors:
         if scaling:
             raise file.unsupported(f"it has both {ROPE_FACTORS} and {scaling['rope_type']} scaling")
-        scaling = _llama3_scaling(file, theta, head_dim, context)
+        scaling = _llama3_scaling(file, theta, rotated, context)
+    # The sections of `rope.dimension_sections` differ only over images.
+    if may_be_partial:
+        scaling["partial_rotary_factor"] = rotated / head_dim
     return {"rope_type": "default", "rope_theta": theta} | scaling
 
 
@@ -65,7 +72,7 @@ def _llama3_scaling(file: GgufFile, theta: float, head_dim: int, context: int) -
     stored = file.tensors[ROPE_FACTORS]
     if stored.shape != (head_dim // 2,):
         raise file.invalid(f"{ROPE_FACTORS} is {list(stored.shape)}, not [{head_dim // 2}]")
-    divisors = read_floats(stored, torch.float64).numpy()
+    divisors = read_floats(stored).double().numpy()
     if (divisors == 1).all():
         return {}
     other = file.unsupported(f"its {ROPE_FACTORS} is not Llama 3's scaling")

@@ -6,7 +6,7 @@ and both trust the counts in a damaged file.
 
 import mmap
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,15 @@ class StoredTensor:
             if file.readinto(rows.data) != rows.nbytes:
                 raise damaged(self.path, f"it ends within {self.name}")
         return rows
+
+    def part(self, name: str, start: int, stop: int) -> "StoredTensor":
+        """Take a range of its first axis."""
+        step, shape = self.nbytes // self.shape[0], (stop - start, *self.shape[1:])
+        offset, nbytes = self.offset + start * step, (stop - start) * step
+        return replace(self, name=name, shape=shape, offset=offset, nbytes=nbytes)
+
+    def as_matrix(self) -> "StoredTensor":
+        return replace(self, shape=(prod(self.shape[:-1]), self.shape[-1]))
 
 
 def damaged(path: Path, cause: str) -> CheckpointError:

@@ -6,32 +6,35 @@ from math import prod
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from mtp.checkpoint.gguf.blocks import Bytes, to_codes
+from mtp.checkpoint.gguf.header import StoredTensor, damaged
 from mtp.errors import CheckpointError
-from mtp.model.gguf.blocks import Bytes, to_codes
-from mtp.model.gguf.header import StoredTensor, damaged
 from mtp_kernels.compact import HalfTensor
 from mtp_kernels.formats import FORMATS, PANEL
 from mtp_kernels.packing import Codes
 from mtp_kernels.quantize import round_to_codes
 from mtp_kernels.quantized import QuantizedTensor, pieces
 
+Order = NDArray[np.int64]  # for each row of a parameter, the one in the file
+
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _SUBSTITUTE = FORMATS["Q8_0"]  # for the types that have no kernel
 
 
-def read_tensor(
-    stored: StoredTensor, dtype: torch.dtype, device: torch.device, permuted_head: int = 0
+def is_float(stored: StoredTensor) -> bool:
+    return stored.type in _FLOATS
+
+
+def read_matrix(
+    stored: StoredTensor, dtype: torch.dtype, device: torch.device, order: Order | None = None
 ) -> Tensor:
-    """If the rows are permuted within each head, `permuted_head` is the size of one."""
-    if len(stored.shape) == 1:
-        vector = read_floats(stored, dtype).to(device)
-        return vector.view(-1, permuted_head // 2, 2).mT.flatten() if permuted_head else vector
     if stored.type not in _FLOATS:
 
         def read(rows: slice) -> Codes:
-            return _codes(stored, _read_rows(stored, rows, permuted_head))
+            return _codes(stored, _read_rows(stored, rows, order))
 
         format = FORMATS.get(stored.type, _SUBSTITUTE)
         return QuantizedTensor.from_codes(read, format, stored.shape, dtype, device)
@@ -39,12 +42,13 @@ def read_tensor(
     stays_half = (own.itemsize, dtype, device.type) == (2, torch.float32, "cpu")
     matrix = torch.empty(stored.shape, dtype=own if stays_half else dtype, device=device)
     for rows in pieces(*stored.shape):
-        matrix[rows] = _decode(stored, _read_rows(stored, rows, permuted_head))
+        matrix[rows] = _decode(stored, _read_rows(stored, rows, order))
     return HalfTensor(matrix) if stays_half else matrix
 
 
-def read_floats(vector: StoredTensor, dtype: torch.dtype) -> Tensor:
-    return _finite(vector, _decode(vector, vector.read())[0]).to(dtype)
+def read_floats(stored: StoredTensor) -> Tensor:
+    rows = stored.read(0, prod(stored.shape[:-1]))
+    return finite(stored, _decode(stored, rows)).float().view(stored.shape)
 
 
 def check_types(tensors: Collection[StoredTensor]) -> None:
@@ -66,21 +70,20 @@ def check_types(tensors: Collection[StoredTensor]) -> None:
     )
 
 
-def _read_rows(stored: StoredTensor, rows: slice, permuted_head: int) -> Bytes:
-    if not permuted_head:
+def _read_rows(stored: StoredTensor, rows: slice, order: Order | None) -> Bytes:
+    if order is None:
         return stored.read(rows.start, rows.stop)
-    start, stop = rows.start - rows.start % permuted_head, rows.stop + -rows.stop % permuted_head
-    order = np.arange(stop - start).reshape(-1, permuted_head // 2, 2).swapaxes(1, 2).ravel()
-    return stored.read(start, stop)[order[rows.start - start : rows.stop - start]]
+    wanted = order[rows]
+    return stored.read(start := int(wanted.min()), int(wanted.max()) + 1)[wanted - start]
 
 
 def _codes(stored: StoredTensor, rows: Bytes) -> Codes:
     if stored.type not in FORMATS:
-        return round_to_codes(_finite(stored, _decode(stored, rows)), _SUBSTITUTE)
+        return round_to_codes(finite(stored, _decode(stored, rows)), _SUBSTITUTE)
     codes = to_codes(rows, stored.type)
     for floats in (codes.scales, codes.minimums):
         if floats is not None:
-            _finite(stored, floats)
+            finite(stored, floats)
     return codes
 
 
@@ -98,7 +101,7 @@ def _decode(stored: StoredTensor, rows: Bytes) -> Tensor:
         ) from error
 
 
-def _finite(stored: StoredTensor, floats: Tensor) -> Tensor:
+def finite(stored: StoredTensor, floats: Tensor) -> Tensor:
     if not floats.abs().max().isfinite():
         raise damaged(stored.path, f"{stored.name} holds infinite or NaN values")
     return floats

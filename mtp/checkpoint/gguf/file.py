@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from mtp.checkpoint.gguf.header import StoredTensor, damaged, read_header
 from mtp.errors import CheckpointError
-from mtp.model.gguf.header import StoredTensor, damaged, read_header
 
 T = TypeVar("T")
+
+LARGEST_SIZE = 1 << 28  # Products of larger ones overflow in torch, even on the meta device.
 
 
 class GgufFile:
@@ -44,6 +46,21 @@ class GgufFile:
         if length not in (None, len(values)):
             raise self.invalid(f"{self._full(key)} has {len(values)} items, not {length}")
         return values
+
+    def size(self, key: str, default: int | None = None, least: int = 1) -> int:
+        if not least <= (value := self.get(key, int, default)) < LARGEST_SIZE:
+            raise self.invalid(f"its {key[1:]} is {value}")
+        return value
+
+    @property
+    def base_layers(self) -> int:
+        """An MTP head's layers follow them, and count as blocks."""
+        return self.size(".block_count") - self.size(".nextn_predict_layers", 0, least=0)
+
+    @property
+    def has_head(self) -> bool:
+        prefix = f"blk.{self.base_layers}.nextn."
+        return any(name.startswith(prefix) for name in self.tensors)
 
     def has(self, key: str) -> bool:
         return self._full(key) in self.metadata

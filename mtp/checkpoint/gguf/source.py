@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Unpack
 
+from mtp.checkpoint.gguf.hub import GgufRepository
 from mtp.checkpoint.gguf_names import (
     choose,
     exists,
@@ -19,7 +20,6 @@ from mtp.checkpoint.gguf_names import (
 )
 from mtp.checkpoint.location import HubOptions
 from mtp.errors import CheckpointError
-from mtp.model.gguf.hub import GgufRepository
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _HUB_HOST = re.compile(r"^(?:hf|huggingface)\.co/")  # as ollama spells a repository

@@ -1,0 +1,1 @@
+"""Reading GGUF files: their settings and tensors, in the terms of transformers."""
