@@ -29,8 +29,9 @@ QWEN_HYBRID = {
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 8,
 }
+RECORDS_RECURRENCES = hasattr(Cache, "get_recurrent_states_to_keep")
 needs_recurrent_history = pytest.mark.skipif(
-    not hasattr(Cache, "get_recurrent_states_to_keep"),
+    not RECORDS_RECURRENCES,
     reason="this transformers doesn't record recurrent states",
 )
 
@@ -142,6 +143,8 @@ def _newer_options(family, rng, settings):
     partial = {"rope_parameters": rope | {"partial_rotary_factor": 0.5}}
     partial["head_dim"] = -(-settings["head_dim"] // 4) * 4 + 4
     hybrid = partial | {
+        # With less, the gated norm blows rounding up wherever a query recalls almost nothing.
+        "rms_norm_eps": 1e-2,
         "attention_bias": flip(),
         "num_hidden_layers": len(kinds),
         "layer_types": rng.sample(kinds, len(kinds)),

@@ -61,10 +61,10 @@ class Trial:
     passes: int = 2  # The second replays a graph on new inputs, and further ones have one token.
 
     @classmethod
-    def at_once(cls, base: PreTrainedModel) -> Self:
+    def at_once(cls, base: PreTrainedModel, text: int = 0) -> Self:
         """For a base that is known to run its family's stock code, one pass will do."""
         length = _SHORT_PROMPT if base.device.type == "cpu" else _LONG_PROMPT
-        ids, mask, positions = _texts(base, 1, length)
+        ids, mask, positions = _texts(base, 1, length, text)
         with _reference():
             logits = base(input_ids=ids, use_cache=False, return_dict=True).logits[:, length - 1 :]
         prompt = PromptBatch(ids[:, :length], positions[:, :length], mask[:, :length].cpu())
@@ -134,10 +134,12 @@ class Trial:
             done = [count + len(path) for count, path in zip(done, paths, strict=True)]
 
 
-def _texts(base: PreTrainedModel, batch: int, length: int) -> tuple[Tensor, Tensor, Tensor]:
+def _texts(
+    base: PreTrainedModel, batch: int, length: int, text: int = 0
+) -> tuple[Tensor, Tensor, Tensor]:
     """Return ids, a mask and positions. Every second row is padded."""
     rows, columns = torch.arange(batch)[:, None], torch.arange(length + _STEPS)
-    ids = (17 + 101 * columns + 37 * rows) % base.config.get_text_config().vocab_size
+    ids = (17 + 101 * columns + 37 * (rows + text)) % base.config.get_text_config().vocab_size
     mask = (columns >= rows % 2).to(input_device(base))
     return ids.to(mask.device), mask, (mask.cumsum(1) - 1).clamp_min(0)
 

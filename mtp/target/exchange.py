@@ -61,13 +61,10 @@ class Exchange(NamedTuple):
             cache.update(keys, values, number)
         if (recurrent := self.recurrent) is None:
             return
-        # A pass over one token of no meaning brings the states up to the text.
-        lengths, ends = mask.sum(1).tolist(), slots[:, -1:] + 1
-        spans = [recurrent.advance(row, length, length + 1) for row, length in enumerate(lengths)]
-        metadata = AttentionMetadata(ends, ends, ends, spans=torch.tensor(spans, device=device))
+        ends = slots[:, -1:] + 1
+        self._settle(recurrent, ends, path)
         for index, (number, mixer) in enumerate(self.weights.deltas.items()):
             rule, own = mixer.rule, recurrent.layer(index, slice(len(slots)))
-            delta.run(path, own.log.new_zeros(len(slots), 1, rule.features), rule, own, metadata)
             recent = ends + torch.arange(-rule.taps, 0, device=device)
             inputs = own.log[rows, recent % own.log.shape[1]].where(recent[..., None] >= 0, 0)
             states = {
@@ -75,6 +72,15 @@ class Exchange(NamedTuple):
                 (number, "recurrent_states", 0): own.states,
             }
             load_states(cache.layers, states, mask.shape[1])
+
+    @torch.inference_mode()
+    def _settle(self, recurrent: RecurrentCache, ends: Tensor, path: ResolvedBackend) -> None:
+        """Bring the states up to the texts' `ends` [batch, 1], by a pass over a token of zeros."""
+        spans = [recurrent.advance(row, end, end + 1) for row, (end,) in enumerate(ends.tolist())]
+        metadata = AttentionMetadata(ends, ends, ends, spans=ends.new_tensor(spans))
+        for index, mixer in enumerate(self.weights.deltas.values()):
+            own = recurrent.layer(index, slice(len(ends)))
+            delta.run(path, torch.zeros_like(own.log[:, :1]), mixer.rule, own, metadata)
 
     def _write(self, ours: Tensor, index: tuple[Tensor | slice, ...], theirs: Tensor) -> None:
         if theirs.dtype != ours.dtype and self.prompt.prefixes and all(self.prompt.prefixes):

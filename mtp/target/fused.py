@@ -194,7 +194,6 @@ class FusedTarget:
         checkpoints = (own.checkpoints or {}) | self._recurrent.save(row, own.length)
         return replace(saved, checkpoints=checkpoints)
 
-    @torch.inference_mode()
     def append_to(self, cache: Cache, count: int) -> None:
         self._exchange.give(cache, count, self._path)
 

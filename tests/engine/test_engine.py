@@ -24,6 +24,7 @@ MODELS = {
     "mistral": {"sliding_window": 6},
     "olmo": {},
     "qwen3_5_text": bases.QWEN_HYBRID,
+    "qwen3_5_text, general": bases.QWEN_HYBRID | {"hidden_act": "gelu"},
 }
 WAYS = [
     ("llama", Runtime),
@@ -31,7 +32,9 @@ WAYS = [
     ("llama", lambda: Runtime("torch")),
     ("llama", bases.graphed_runtime),
     ("olmo", Runtime),
-    pytest.param("qwen3_5_text", Runtime, marks=bases.needs_recurrent_history),
+    ("qwen3_5_text", Runtime),
+    ("qwen3_5_text", bases.graphed_runtime),
+    pytest.param("qwen3_5_text, general", Runtime, marks=bases.needs_recurrent_history),
 ]
 SETTINGS = [
     {},
@@ -45,7 +48,7 @@ SETTINGS = [
 
 @cache
 def model(name):
-    return tiny.guessable_model(name, **MODELS[name])
+    return tiny.guessable_model(name.removesuffix(", general"), **MODELS[name])
 
 
 def ask(prompt, count=1, max_tokens=8, **settings):

@@ -11,6 +11,7 @@ from tests import bases, tiny
 from tests.generation.test_against_plain import WINDOWS, padded
 
 ERNIE_MOE = {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 16}
+ERNIE_MOE |= {"hidden_act": "gelu"}  # The fused target has no such experts.
 
 
 def compiling(base, backend):

@@ -1,4 +1,4 @@
-"""Bases with a convolutional or recurrent state, rolled back by every amount."""
+"""The general target on convolutional or recurrent states, rolled back by every amount."""
 
 import random
 from functools import cache
@@ -22,7 +22,7 @@ KINDS = ["Lfm2", *(pytest.param(name, marks=bases.needs_recurrent_history) for n
 @cache
 def model(kind):
     settings = {"layer_types": ["conv", "full_attention"] * 2} if kind == "Lfm2" else {}
-    return build(f"{kind}ForCausalLM", **settings)
+    return bases.hooked(build(f"{kind}ForCausalLM", **settings))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -56,6 +56,7 @@ def test_each_row_goes_on_from_what_it_accepted(kind):
 @bases.needs_recurrent_history
 def test_the_states_held_do_not_grow_with_the_text(monkeypatch):
     base, head = tiny.guessable_model("qwen3_5_text", **bases.QWEN_HYBRID)
+    bases.hooked(base)
     held, keep = [], RecurrentStates.keep
 
     def counting(states, *arguments):

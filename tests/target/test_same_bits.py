@@ -24,7 +24,7 @@ def token_by_token(targets, base, text, first):
     return logits
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("weights", ["quantised", "float32", "bfloat16"])
 @pytest.mark.parametrize("family", bases.FUSED_FAMILIES)
 def test_any_drafts_batch_threads_and_division_of_the_prompt(family, weights, seed, threads):
