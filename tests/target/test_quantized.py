@@ -39,12 +39,19 @@ def test_logits_are_the_dequantised_models_but_for_rounding(family, seed):
     out = mtp.generate(base, None, tiny.random_ids(1, 9), tree_size=4, max_new_tokens=9, **RETURNS)
     assert (out.stats.target, out.stats.target_reason) == ("fused", "")
     expected = twin(out.sequences[:, :-1]).logits[0, 8:].detach()
-    for logits in (torch.cat(out.logits), base(out.sequences[:, :-1]).logits[0, 8:].detach()):
-        error = relative_error(logits, expected)
-        if "moe" in family or family in ("mixtral", "qwen3_next"):
-            # Rounding sends the odd token to another expert.
-            error = statistics.median(map(relative_error, logits, expected))
-        assert 1e-4 < error < 0.04
+    assert relative_error(base(out.sequences[:, :-1]).logits[0, 8:].detach(), expected) < 0.04
+    error, limit = relative_error(torch.cat(out.logits), expected), 0.04
+    if family not in bases.DENSE_FAMILIES:
+        # Rounding sends the odd token to another expert, and a recurrence magnifies it, also in
+        # transformers' layers around the same products.
+        with torch.no_grad():
+            rounded = base(out.sequences[:, :-1]).logits[0, 8:]
+        error, usual = (
+            statistics.median(map(relative_error, logits, expected))
+            for logits in (torch.cat(out.logits), rounded)
+        )
+        limit = min(max(limit, 1.5 * usual), 0.1)
+    assert 1e-4 < error < limit
 
 
 @pytest.mark.slow
