@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch import nn
 
+from mtp.checkpoint.gguf import tensors
 from mtp.model.gguf import find_gguf, load_gguf
 from mtp.model.linear import QuantizedLinear
-from mtp_kernels import quantized
 from mtp_kernels.compact import CompactTensor, HalfTensor, stored
 from mtp_kernels.formats import FORMATS
 from tests import tiny
@@ -42,7 +42,7 @@ def logits(model):
 @pytest.mark.parametrize("kind", EXACT_TYPES)
 def test_a_type_keeps_its_values_and_its_size(path, kind, monkeypatch):
     # Pieces of 48 rows end within heads of 64, whose rows are permuted.
-    monkeypatch.setattr(quantized, "_PIECE_WEIGHTS", 48 * 256)
+    monkeypatch.setattr(tensors, "_PIECE_WEIGHTS", 48 * 256)
     sizes = K_SIZES | {"intermediate_size": 512, "num_hidden_layers": 1}
     reference = write_gguf(path, tiny_model(**sizes), kind)
     model = load(path)

@@ -1,85 +1,111 @@
-"""The blocks of GGUF's types, taken apart into the integers and scales of `mtp_kernels.formats`."""
+"""The blocks of GGUF's types, rearranged into the panels of `mtp_kernels.formats`.
+
+Both keep four neighbouring integers in a word's four bytes. So the work is done on words, with a
+word's number as the first axis, which makes every operation one over long vectors.
+"""
 
 from collections.abc import Callable
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from mtp_kernels.formats import FORMATS, PANEL
-from mtp_kernels.packing import Codes
+from mtp_kernels.formats import CHUNK, FORMATS, LINE, PANEL, fields_of
 
-Bytes = NDArray[np.uint8]  # [blocks, bytes]
+Bytes = NDArray[np.uint8]
+Words = NDArray[np.uint32]  # [words, panels * blocks * PANEL]; an fp16 scale gets one to itself
+
+_EACH_BYTE = 0x01010101
+_SIGNS, _HALF_SIGN, _HALF_EXPONENT = np.uint32(0x80808080), np.uint32(0x8000), 0x7C00
 
 
 class _Parts(NamedTuple):
-    values: Bytes
-    scale: Bytes
-    minimum: Bytes | None = None
-    groups: Bytes | None = None
+    values: Words  # an integer in each byte
+    scale: Words
+    minimum: Words | None = None
+    groups: Words | None = None
 
 
-def to_codes(rows: Bytes, type: str) -> Codes:
-    """Take apart whole rows, as they lie in a file."""
-    parts = _READERS[type](rows.reshape(-1, FORMATS[type].block_bytes // PANEL))
+def repack(rows: Bytes, type: str, out: Bytes) -> bool:
+    """Fill `out`, [panels, blocks, block_bytes], from rows as they lie in a file.
 
-    def by_row(part: Bytes) -> torch.Tensor:
-        return torch.from_numpy(part).view(len(rows), -1)
-
-    scales = by_row(parts.scale).view(torch.float16)
-    minimums = None if parts.minimum is None else by_row(parts.minimum).view(torch.float16)
-    groups = None if parts.groups is None else by_row(parts.groups).view(*scales.shape, -1)
-    return Codes(by_row(parts.values), scales, minimums, groups)
-
-
-def _runs(data: Bytes, size: int) -> NDArray[np.void]:
-    """NumPy moves a run of bytes much faster as one item than as a short inner loop."""
-    return data.view(f"V{size}")
-
-
-def _split(blocks: Bytes, *sizes: int) -> list[Bytes]:
-    fields = np.hsplit(blocks, list(accumulate(sizes[:-1])))
-    return [_runs(field, field.shape[1]).copy().view(np.uint8) for field in fields]
+    Returns whether every scale is finite.
+    """
+    format, (panels, blocks, _) = FORMATS[type], out.shape
+    if missing := panels * PANEL - len(rows):
+        rows = np.pad(rows, ((0, missing), (0, 0)))
+    parts = _READERS[type](rows.reshape(panels, PANEL, blocks, -1).swapaxes(1, 2))
+    out = out.reshape(panels * blocks, -1)
+    floats = np.concatenate([part for part in (parts.scale, parts.minimum) if part is not None])
+    _store(floats.astype(np.uint16), out[:, : format.groups_offset], LINE // 2)
+    if parts.groups is not None:
+        lines = _lines(parts.groups, format.group_bits, format.group_integers)
+        _store(lines, out[:, format.groups_offset : format.values_offset])
+    _store(_lines(parts.values, format.bits, CHUNK), out[:, format.values_offset :])
+    return bool((floats & _HALF_EXPONENT != _HALF_EXPONENT).all())
 
 
-def _spread(data: Bytes, width: int, run: int, low: int = 0) -> Bytes:
+def _lines(integers: Words, bits: int, count: int) -> Words:
+    """Pack each run of `count` integers into its planes."""
+    runs = integers.reshape(-1, count // 4, integers.shape[1])
+    lines = np.empty((len(runs), count * bits // 32, integers.shape[1]), np.uint32)
+    for line, _, width, low in fields_of(bits, count, 0):
+        plane = runs if width == bits else runs >> low & _mask(width)
+        sharing, own = 8 // width, lines[:, line : line + count * width // 32]
+        own[...] = plane[:, ::sharing]
+        for place in range(1, sharing):
+            own |= plane[:, place::sharing] << place * width
+    return lines.reshape(-1, integers.shape[1])
+
+
+def _store(lines: NDArray[np.generic], out: Bytes, size: int = LINE) -> None:
+    """NumPy moves a line much faster as one item than as a short inner loop."""
+    out.view(f"V{size}")[...] = lines.view(f"V{size}").T
+
+
+def _mask(width: int) -> int:
+    return _EACH_BYTE * ((1 << width) - 1)
+
+
+def _split(blocks: Bytes, *sizes: int) -> list[Words]:
+    fields = np.split(blocks, list(accumulate(sizes[:-1])), axis=-1)
+    typed = (field.view(np.uint16 if field.shape[-1] == 2 else np.uint32) for field in fields)
+    moved = (field.transpose(3, 0, 1, 2).astype(np.uint32, order="C") for field in typed)
+    return [field.reshape(len(field), -1) for field in moved]
+
+
+def _spread(data: Words, width: int, run: int, low: int = 0) -> Words:
     """Give each integer of `width` bits a byte, at bit `low`.
 
     Each `run` bytes hold that many integers in their lowest bits, the next ones above, and so on.
     """
-    out = np.empty((len(data), data.shape[1] * 8 // width), np.uint8)
-    planes, words = _runs(out, run).reshape(-1, 8 // width), data.view(np.uint32)
+    runs = data.reshape(-1, run // 4 * data.shape[1])
+    out = np.empty((len(runs), 8 // width, runs.shape[1]), np.uint32)
     for number in range(8 // width):
         shift = number * width - low
-        plane = words >> shift if shift >= 0 else words << -shift
-        plane &= 0x01010101 * ((1 << width) - 1) << low
-        planes[:, number] = _runs(plane.view(np.uint8), run).ravel()
-    return out
+        (np.right_shift if shift >= 0 else np.left_shift)(runs, abs(shift), out=out[:, number])
+    out &= _mask(width) << low
+    return out.reshape(-1, data.shape[1])
 
 
-def _five_bits(nibbles: Bytes, high: Bytes) -> Bytes:
-    fifth = np.unpackbits(high.ravel(), bitorder="little").reshape(len(high), -1)
-    return _spread(nibbles, 4, 16) | fifth * np.uint8(16)
+def _five_bits(nibbles: Words, high: Words) -> Words:
+    """`high` has a bit for each integer. The product puts four of them in four bytes."""
+    fours = high >> np.arange(0, 32, 4, dtype=np.uint32)[:, None] & 0xF
+    return _spread(nibbles, 4, 16) | (fours * 0x204081 & _EACH_BYTE) << 4
 
 
-def _negated(half: Bytes) -> Bytes:
-    """Q4_1 and Q5_1 add their minimum, where the other types subtract it."""
-    return (half.view(np.uint16) ^ 0x8000).view(np.uint8)
-
-
-def _six_bit_groups(packed: Bytes) -> Bytes:
+def _six_bit_groups(packed: Words) -> Words:
     """Return eight scales and eight minimums. The last four of each borrow the others' top bits."""
-    scales, minimums, shared = packed.view(np.uint32).T
-    six, nibble, top = 0x3F3F3F3F, 0x0F0F0F0F, 0x30303030
+    scales, minimums, shared = packed
+    six, nibble, top = _mask(6), _mask(4), _mask(2) << 4
     words = (
         scales & six,
         shared & nibble | scales >> 2 & top,
         minimums & six,
         shared >> 4 & nibble | minimums >> 2 & top,
     )
-    return np.stack(words, axis=1).view(np.uint8)
+    return np.stack(words)
 
 
 def _q4_0(blocks: Bytes) -> _Parts:
@@ -88,8 +114,9 @@ def _q4_0(blocks: Bytes) -> _Parts:
 
 
 def _q4_1(blocks: Bytes) -> _Parts:
+    """It adds its minimum, as Q5_1 does, where the other types subtract it."""
     scale, minimum, nibbles = _split(blocks, 2, 2, 16)
-    return _Parts(_spread(nibbles, 4, 16), scale, _negated(minimum))
+    return _Parts(_spread(nibbles, 4, 16), scale, minimum ^ _HALF_SIGN)
 
 
 def _q5_0(blocks: Bytes) -> _Parts:
@@ -99,12 +126,12 @@ def _q5_0(blocks: Bytes) -> _Parts:
 
 def _q5_1(blocks: Bytes) -> _Parts:
     scale, minimum, high, nibbles = _split(blocks, 2, 2, 4, 16)
-    return _Parts(_five_bits(nibbles, high), scale, _negated(minimum))
+    return _Parts(_five_bits(nibbles, high), scale, minimum ^ _HALF_SIGN)
 
 
 def _q8_0(blocks: Bytes) -> _Parts:
     scale, signed = _split(blocks, 2, 32)
-    return _Parts(signed ^ np.uint8(128), scale)
+    return _Parts(signed ^ _SIGNS, scale)
 
 
 def _q2_k(blocks: Bytes) -> _Parts:
@@ -132,7 +159,7 @@ def _q5_k(blocks: Bytes) -> _Parts:
 def _q6_k(blocks: Bytes) -> _Parts:
     nibbles, high, signed_groups, scale = _split(blocks, 128, 64, 16, 2)
     values = _spread(nibbles, 4, 64) | _spread(high, 2, 32, low=4)
-    return _Parts(values, scale, None, signed_groups ^ np.uint8(128))
+    return _Parts(values, scale, None, signed_groups ^ _SIGNS)
 
 
 _READERS: dict[str, Callable[[Bytes], _Parts]] = {

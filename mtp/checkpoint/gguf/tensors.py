@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from math import prod
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mtp.checkpoint.gguf.blocks import Bytes, to_codes
+from mtp.checkpoint.gguf.blocks import Bytes, repack
 from mtp.checkpoint.gguf.header import StoredTensor, damaged
 from mtp.errors import CheckpointError
 from mtp_kernels.compact import HalfTensor
@@ -22,6 +23,8 @@ Order = NDArray[np.int64]  # for each row of a parameter, the one in the file
 
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _SUBSTITUTE = FORMATS["Q8_0"]  # for the types that have no kernel
+_PIECE_WEIGHTS = 1 << 19  # The arrays that repacking them takes stay in the processor's cache.
+_MOST_THREADS = 4  # They take turns at Python's lock between NumPy's operations.
 
 
 def is_float(stored: StoredTensor) -> bool:
@@ -31,13 +34,15 @@ def is_float(stored: StoredTensor) -> bool:
 def read_matrix(
     stored: StoredTensor, dtype: torch.dtype, device: torch.device, order: Order | None = None
 ) -> Tensor:
+    if stored.type in FORMATS:
+        return _repacked(stored, order, dtype).to(device)
     if stored.type not in _FLOATS:
 
         def read(rows: slice) -> Codes:
-            return _codes(stored, _read_rows(stored, rows, order))
+            floats = _decode(stored, _read_rows(stored, rows, order))
+            return round_to_codes(finite(stored, floats), _SUBSTITUTE)
 
-        format = FORMATS.get(stored.type, _SUBSTITUTE)
-        return QuantizedTensor.from_codes(read, format, stored.shape, dtype, device)
+        return QuantizedTensor.from_codes(read, _SUBSTITUTE, stored.shape, dtype, device)
     own = _FLOATS[stored.type]
     stays_half = (own.itemsize, dtype, device.type) == (2, torch.float32, "cpu")
     matrix = torch.empty(stored.shape, dtype=own if stays_half else dtype, device=device)
@@ -77,14 +82,20 @@ def _read_rows(stored: StoredTensor, rows: slice, order: Order | None) -> Bytes:
     return stored.read(start := int(wanted.min()), int(wanted.max()) + 1)[wanted - start]
 
 
-def _codes(stored: StoredTensor, rows: Bytes) -> Codes:
-    if stored.type not in FORMATS:
-        return round_to_codes(finite(stored, _decode(stored, rows)), _SUBSTITUTE)
-    codes = to_codes(rows, stored.type)
-    for floats in (codes.scales, codes.minimums):
-        if floats is not None:
-            finite(stored, floats)
-    return codes
+def _repacked(stored: StoredTensor, order: Order | None, dtype: torch.dtype) -> Tensor:
+    format, (outputs, inputs) = FORMATS[stored.type], stored.shape
+    size = -(-outputs // PANEL), inputs // format.block, format.block_bytes
+    panels = torch.empty(size, dtype=torch.uint8, device="cpu")
+    out, step = panels.numpy(), max(_PIECE_WEIGHTS // (PANEL * inputs), 1)
+
+    def fill(first: int) -> None:
+        rows = slice(first * PANEL, min((first + step) * PANEL, outputs))
+        if not repack(_read_rows(stored, rows, order), stored.type, out[first : first + step]):
+            raise _not_finite(stored)
+
+    with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS)) as pool:
+        list(pool.map(fill, range(0, len(out), step)))
+    return QuantizedTensor(panels, format, outputs, dtype)
 
 
 def _decode(stored: StoredTensor, rows: Bytes) -> Tensor:
@@ -103,5 +114,9 @@ def _decode(stored: StoredTensor, rows: Bytes) -> Tensor:
 
 def finite(stored: StoredTensor, floats: Tensor) -> Tensor:
     if not floats.abs().max().isfinite():
-        raise damaged(stored.path, f"{stored.name} holds infinite or NaN values")
+        raise _not_finite(stored)
     return floats
+
+
+def _not_finite(stored: StoredTensor) -> CheckpointError:
+    return damaged(stored.path, f"{stored.name} holds infinite or NaN values")
