@@ -193,3 +193,9 @@ def with_vision(saved, folder):
     model.save_pretrained(folder)
     tiny.write_tensors(folder, load_file(folder / "model.safetensors") | saved.head_tensors)
     return AutoModelForImageTextToText.from_pretrained(folder)
+
+
+def stacks_of(experts):
+    """Return quantised experts' values as transformers holds them: gates and ups, and downs."""
+    *halves, down = (p[:].unflatten(0, (experts.num_experts, -1)) for p in experts.parameters())
+    return torch.cat(halves, 1), down

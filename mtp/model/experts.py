@@ -1,13 +1,33 @@
 """The routed experts of a quantised model."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+from transformers.activations import SiLUActivation
+from transformers.integrations import moe
 
 from mtp_kernels import experts
 from mtp_kernels.backend import resolve_backend
 from mtp_kernels.experts import Choice, Experts
+from mtp_kernels.formats import CHUNK
 from mtp_kernels.settings import Norm
 from mtp_kernels.weight import Weight
+
+# How transformers describes a family's experts to its own kernels, if they are plain SwiGLU MLPs.
+_PLAIN = {"has_gate": True, "is_concatenated": True, "is_transposed": False, "has_bias": False}
+
+
+def can_be_quantized(module: Any) -> bool:
+    """Say whether a module is routed experts that `QuantizedExperts` computes, in whole blocks."""
+    return (
+        all(getattr(module, name, None) is value for name, value in _PLAIN.items())
+        and isinstance(getattr(module, "act_fn", None), nn.SiLU | SiLUActivation)
+        and module._apply_gate.__module__ == moe.__name__
+        and module.state_dict().keys() == {"gate_up_proj", "down_proj"}
+        and not getattr(module, "has_post_expert_norm", False)
+        and not any(size % CHUNK for size in module.down_proj.shape[1:])
+    )
 
 
 class QuantizedExperts(nn.Module):

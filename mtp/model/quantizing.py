@@ -12,7 +12,8 @@ from mtp.checkpoint.formats import FLOAT_TYPES
 from mtp.checkpoint.packed import PARTS, UnsupportedSchemeError, check_scheme, packed_matrix
 from mtp.checkpoint.settings import blaming
 from mtp.errors import CheckpointError
-from mtp.model.streaming import Slot, assemble, find_slots, kept_in_half, release_freed_memory
+from mtp.model.slots import Slot, find_slots
+from mtp.model.streaming import UnevenExpertsError, assemble, kept_in_half, release_freed_memory
 from mtp_kernels.compact import CompactTensor, stored
 from mtp_kernels.formats import CHUNK, FORMATS, Format
 from mtp_kernels.quantize import quantize_blocks
@@ -43,8 +44,8 @@ def load_quantizing(
     for name, slot in slots.items():
         if slot is None or not _fits(checkpoint, name, slot):
             continue
-        matrix = checkpoint.read(name, checkpoint.listed[name])
-        if slot.shape[1] % CHUNK == 0 and not _ROUTER.search(slot.path):
+        matrix = checkpoint.read(name, checkpoint.listed[name]).flatten(0, -2)
+        if slot.shape[-1] % CHUNK == 0 and not _ROUTER.search(slot.path):
             format = SCHEMES[scheme].vocabulary if slot.is_vocabulary else SCHEMES[scheme].layers
             with blaming(f"{checkpoint.source}: tensor {name!r}"):
                 rounded = quantize_blocks(matrix.to(device), format)
@@ -66,8 +67,10 @@ def load_packed(
     packed = {name.removesuffix("_packed") for name in listed if name.endswith(".weight_packed")}
     others = [name for name in listed if name.rpartition(".")[2] not in PARTS]
     slots = find_slots(empty, [*sorted(packed), *others])
-    if any(slots[name] is None for name in packed & slots.keys()):
-        raise UnsupportedSchemeError("packed experts, or other layers that aren't nn.Linear")
+    if any(slot is None or len(slot.shape) > 2 for n, slot in slots.items() if n in packed):
+        raise UnsupportedSchemeError(
+            "packed layers that are neither nn.Linear nor a usual expert's"
+        )
     matrices: dict[str, CompactTensor] = {}
     for name, slot in slots.items():
         if slot and name in packed:
@@ -84,7 +87,10 @@ def load_packed(
             half = kept_in_half(checkpoint.read(name, listed[name]), empty.dtype, device)
             if half is not None:
                 matrices[name] = half
-    return assemble(empty, checkpoint, slots, matrices, device)
+    try:
+        return assemble(empty, checkpoint, slots, matrices, device)
+    except UnevenExpertsError as error:
+        raise UnsupportedSchemeError("experts of one layer that differ in their scheme") from error
 
 
 def _fits(checkpoint: Checkpoint, name: str, slot: Slot) -> bool:
@@ -101,7 +107,7 @@ def _warn_of_floats(model: PreTrainedModel, source: str) -> None:
         largest = max(floats, key=lambda name: floats[name].numel())
         warnings.warn(
             f"{share:.0%} of the weights of {source} stay unquantised, in {size / 1e9:.2g} GB, "
-            f"such as {largest}. Only embeddings and nn.Linear layers with a multiple of {CHUNK} "
-            "inputs are quantised, and most models' experts are neither.",
+            f"such as {largest}. Only embeddings, nn.Linear layers and SwiGLU experts are "
+            f"quantised, and only with a multiple of {CHUNK} inputs.",
             stacklevel=5,
         )

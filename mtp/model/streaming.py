@@ -3,51 +3,26 @@
 import ctypes
 import sys
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from mtp.checkpoint.files import Checkpoint
+from mtp.model.experts import QuantizedExperts
 from mtp.model.failures import explained, refuse_missing
 from mtp.model.linear import QuantizedLinear
 from mtp.model.saving import refuse_saving
+from mtp.model.slots import Slot
 from mtp_kernels.compact import CompactTensor, HalfTensor
+from mtp_kernels.quantized import QuantizedTensor
 
 _GENERATION_FILE = "generation_config.json"
 
 
-class Slot(NamedTuple):
-    """A layer that can hold a compact matrix."""
-
-    path: str
-    shape: tuple[int, ...]
-    is_vocabulary: bool  # the embeddings or the output layer
-
-
-def find_slots(empty: PreTrainedModel, names: list[str]) -> dict[str, Slot | None]:
-    """Place the stored tensors that the model takes. None marks one that no such layer holds."""
-    transforms = get_model_conversion_mapping(empty)
-    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, WeightConverter)]
-    state, prefix = empty.state_dict(), empty.base_model_prefix
-    ends = empty.get_input_embeddings(), empty.get_output_embeddings()
-    layers = {
-        f"{path}.weight": Slot(path, tuple(layer.weight.shape), layer in ends)
-        for path, layer in empty.named_modules()
-        if type(layer) is nn.Linear or (layer is ends[0] and isinstance(layer, nn.Embedding))
-    }
-    slots = {}
-    for name in names:
-        key, converter = rename_source_key(name, renamings, converters, prefix, state)
-        if key not in state and name in state:
-            key, converter = name, None
-        if key in state:
-            slots[name] = layers.get(key) if converter is None else None
-    return slots
+class UnevenExpertsError(ValueError):
+    """One layer's experts don't make whole stacks, each of one format."""
 
 
 def release_freed_memory() -> None:
@@ -60,20 +35,24 @@ def kept_in_half(matrix: Tensor, dtype: torch.dtype, device: torch.device) -> Ha
     """The CPU's kernels get fp32's results from 16 bits."""
     is_half = matrix.dtype in (torch.float16, torch.bfloat16)
     is_wide_cpu = (device.type, dtype) == ("cpu", torch.float32)
-    return HalfTensor(matrix.clone()) if is_half and is_wide_cpu else None
+    return HalfTensor(matrix.flatten(0, -2).clone()) if is_half and is_wide_cpu else None
 
 
 def assemble(
     empty: PreTrainedModel,
     checkpoint: Checkpoint,
     slots: Mapping[str, Slot | None],
-    matrices: Mapping[str, CompactTensor],
+    matrices: dict[str, CompactTensor],
     device: torch.device,
 ) -> PreTrainedModel:
-    """Return a model like `empty` that holds `matrices`. transformers loads the other tensors."""
+    """Return a model like `empty` that takes `matrices`. transformers loads the other tensors."""
     state = checkpoint.read_all([name for name in slots if name not in matrices])
-    for name, matrix in matrices.items():  # These take no memory.
-        state[name] = torch.zeros((), dtype=empty.dtype).expand(matrix.shape)
+    experts = _stack_experts(empty, checkpoint.source, slots, matrices)
+    shapes = {name: matrix.shape for name, matrix in matrices.items()}
+    for path in experts:
+        shapes |= {key: p.shape for key, p in empty.get_submodule(path).named_parameters(path)}
+    for name, shape in shapes.items():  # These take no memory.
+        state[name] = torch.zeros((), dtype=empty.dtype).expand(shape)
     config = empty.config
     for each in (config, config.get_text_config()):
         vars(each).pop("quantization_config", None)
@@ -89,9 +68,57 @@ def assemble(
     model: PreTrainedModel = loaded[0]
     refuse_missing(checkpoint.source, loaded[1]["missing_keys"])
     _install(model, {slot.path: matrices[n] for n, slot in slots.items() if slot and n in matrices})
+    for path, module in experts.items():
+        model.set_submodule(path, module)
     model.name_or_path = model.config.name_or_path = checkpoint.model
     refuse_saving(model)
     return nn.Module.to(model, device)
+
+
+def _stack_experts(
+    empty: PreTrainedModel,
+    source: str,
+    slots: Mapping[str, Slot | None],
+    matrices: dict[str, CompactTensor],
+) -> dict[str, QuantizedExperts]:
+    """Move the experts out of `matrices`, a layer at a time so that few are held twice."""
+    layers: dict[str, dict[str, dict[int, str]]] = {}
+    for name, slot in slots.items():
+        if slot and slot.stack and name in matrices:
+            layers.setdefault(slot.path, {}).setdefault(slot.stack, {})[slot.expert] = name
+    modules = {}
+    for path, stacks in layers.items():
+        own: Any = empty.get_submodule(path)
+        count, hidden, inner = own.down_proj.shape
+        rows = {"gate_proj": inner, "up_proj": inner, "down_proj": hidden}
+        rows = (
+            {"gate_up_proj": 2 * inner, "down_proj": hidden} if "gate_up_proj" in stacks else rows
+        )
+        whole = []
+        for stack, each in rows.items():
+            names = stacks.get(stack, {})
+            parts = [matrices.pop(names[expert]) for expert in sorted(names)]
+            is_whole = sum(map(len, parts)) == count * each and max(names) < count
+            if not is_whole or len({*map(repr, parts)}) > 1:
+                raise UnevenExpertsError(
+                    f"{source}: {path} should have one {stack} of the config's shape for each of "
+                    f"{count} experts, and doesn't; download or export the checkpoint again"
+                )
+            whole.append(_joined(parts))
+        modules[path] = QuantizedExperts(count, tuple(whole[:-1]), whole[-1])
+        release_freed_memory()
+    return modules
+
+
+def _joined(parts: list[CompactTensor]) -> CompactTensor:
+    """Each part is whole panels."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    contents = torch.cat([part.contents for part in parts])
+    if isinstance(first, QuantizedTensor):
+        return QuantizedTensor(contents, first.format, len(first) * len(parts), first.dtype)
+    return HalfTensor(contents)
 
 
 def _generation_config(checkpoint: Checkpoint) -> GenerationConfig:

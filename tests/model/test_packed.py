@@ -1,7 +1,9 @@
 """compressed-tensors checkpoints, against that package's own writing and reading."""
 
+import copy
 import json
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ import mtp
 from mtp.model.linear import is_quantized
 from mtp_kernels.compact import HalfTensor
 from mtp_kernels.quantized import QuantizedTensor
-from tests import tiny
+from tests import families, tiny
 from tests.checkpoint import variants
 
 compressors = pytest.importorskip("compressed_tensors.compressors")
@@ -106,6 +108,50 @@ def test_other_schemes_load_through_transformers(tmp_path, unsupported, reason):
         model, _ = mtp.load(tmp_path, device="cpu")
     assert not is_quantized(model)
     assert torch.equal(model(TOKENS).logits, tiny.load_base(tmp_path)(TOKENS).logits)
+
+
+def pack_experts(folder, *schemes):
+    """Write a Mixtral as llm-compressor does, with a linear layer for each of an expert's three."""
+    model = tiny.guessable_model("mixtral", num_local_experts=3)[0].bfloat16()
+    reference = copy.deepcopy(model).float()
+    for layer in model.model.layers:
+        stacks, experts = layer.mlp.experts, torch.nn.ModuleList()
+        for gate_up, down in zip(stacks.gate_up_proj.data, stacks.down_proj.data, strict=True):
+            experts.append(torch.nn.Module())
+            for name, matrix in zip(("w1", "w3", "w2"), (*gate_up.chunk(2), down), strict=True):
+                experts[-1].add_module(name, linear := torch.nn.Linear(*matrix.T.shape, bias=False))
+                linear.weight.data = matrix.clone()
+        layer.mlp.experts = experts
+    model.save_pretrained = partial(model.save_pretrained, save_original_format=False)
+    values = compress(model, folder, *schemes)
+    reference.load_state_dict(values, strict=False)
+    for number, layer in enumerate(reference.model.layers):
+        for expert in range(3):
+            path = f"model.layers.{number}.mlp.experts.{expert}"
+            gate, down, up = (values[f"{path}.w{n}.weight"] for n in (1, 2, 3))
+            layer.mlp.experts.gate_up_proj.data[expert] = torch.cat([gate, up])
+            layer.mlp.experts.down_proj.data[expert] = down
+    return reference
+
+
+@pytest.mark.filterwarnings("error:.*through transformers")
+def test_packed_experts_keep_their_values_on_the_fused_target(tmp_path):
+    reference = pack_experts(tmp_path, scheme(4, 32, symmetric=False))
+    model, _ = mtp.load(tmp_path, device="cpu")
+    for ours, theirs in zip(model.model.layers, reference.model.layers, strict=True):
+        stacks = families.stacks_of(ours.mlp.experts)
+        assert all(map(torch.equal, stacks, theirs.mlp.experts.parameters()))
+    options = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}
+    out, expected = mtp.generate(model, None, TOKENS, **options), reference(TOKENS).logits[:, -1]
+    assert out.stats.target == "fused"
+    assert (out.logits[0] - expected).norm() < 0.03 * expected.norm()
+
+
+def test_experts_in_unlike_schemes_are_left_to_transformers(tmp_path, monkeypatch):
+    pack_experts(tmp_path, scheme(4, 32), scheme(8, 32, targets=["re:.*experts.1.*w[123]"]))
+    monkeypatch.setattr("mtp.model.loading.load_pretrained", lambda *_: model_in(torch.float32))
+    with pytest.warns(UserWarning, match="through transformers.*differ in their scheme"):
+        mtp.load(tmp_path, device="cpu")
 
 
 def test_faults_and_conflicts_are_named(tmp_path):

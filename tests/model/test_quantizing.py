@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, Cache
 
 import mtp
+from mtp.model.experts import QuantizedExperts
 from mtp.model.linear import format_shares, is_quantized
 from mtp_kernels.compact import HalfTensor
 from mtp_kernels.quantize import quantize_blocks
@@ -36,10 +37,24 @@ def save(folder, family="llama", dtype=torch.bfloat16, shard="1GB", **settings):
     return folder
 
 
+def assert_experts_are(model, kind):
+    assert {str(p.format) for n, p in model.named_parameters() if ".experts." in n} == {kind}
+
+
 def assert_is_rounded(model, folder, **options):
     reference = tiny.load_base(folder, **options)
-    pairs = zip(model.named_parameters(), reference.named_parameters(), strict=True)
-    for (name, ours), (same_name, theirs) in pairs:
+    for path, module in model.named_modules():
+        if isinstance(module, QuantizedExperts):
+            theirs = reference.get_submodule(path)
+            for stack in theirs.parameters():
+                rounded = quantize_blocks(stack.data.flatten(0, 1), module.down_proj.format)
+                stack.data = rounded.dequantize().view_as(stack)
+            assert all(map(torch.equal, families.stacks_of(module), theirs.parameters()))
+    others = (
+        [(n, p) for n, p in m.named_parameters() if ".experts." not in n]
+        for m in (model, reference)
+    )
+    for (name, ours), (same_name, theirs) in zip(*others, strict=True):
         if isinstance(ours, QuantizedTensor):
             theirs.data = quantize_blocks(theirs.data, ours.format).dequantize()
         assert (name, ours.dtype) == (same_name, torch.float32)
@@ -91,10 +106,54 @@ def test_odd_rows_stay_in_16_bits(tmp_path):
     assert_is_rounded(model, tmp_path)
 
 
-def test_experts_stay_floats(tmp_path):
-    with pytest.warns(UserWarning, match="stay unquantised.*experts"):
-        model, _ = mtp.load(save(tmp_path, "mixtral", num_local_experts=4), "int8", device="cpu")
+SPARSE = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+WITH_EXPERTS = {  # More than ten tell a number's order from its name's.
+    "mixtral": {"num_local_experts": 11, "shard": "300KB"},
+    "granitemoe": {"num_local_experts": 3},
+    "ernie4_5_moe": {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 32},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
+}
+
+
+@pytest.mark.parametrize("family", WITH_EXPERTS)
+def test_experts_are_rounded_however_they_are_stored(tmp_path, family):
+    model, _ = mtp.load(save(tmp_path, family, **WITH_EXPERTS[family]), "int4", device="cpu")
+    assert_experts_are(model, "Q4_0")
     assert_is_rounded(model, tmp_path)
+    stats = mtp.generate(model, None, TOKENS[:1], max_new_tokens=2).stats
+    assert stats.target == ("general" if family == "olmoe" else "fused")
+
+
+def test_stacked_experts_inside_an_image_text_model(tmp_path):
+    sizes = SPARSE | {"shared_expert_intermediate_size": 32}
+    saved = families.save(tmp_path / "text", "Qwen3.5-MoE", **sizes)
+    whole = families.with_vision(saved, tmp_path).state_dict()
+    tiny.write_tensors(tmp_path, {name: tensor.clone() for name, tensor in whole.items()})
+    tiny.byte_tokenizer().save_pretrained(tmp_path)
+    model, _ = mtp.load(tmp_path, "int8", device="cpu")
+    assert_experts_are(model, "Q8_0")
+    assert_is_rounded(model, tmp_path)
+    assert mtp.generate(model, None, TOKENS[:1], max_new_tokens=2).stats.target == "fused"
+
+
+@pytest.mark.parametrize("settings", [{"intermediate_size": 48}, {"hidden_act": "gelu"}])
+def test_unusual_experts_stay_floats(tmp_path, settings):
+    save(tmp_path, "mixtral", num_local_experts=4, **settings)
+    with pytest.warns(UserWarning, match="stay unquantised.*experts"):
+        model, _ = mtp.load(tmp_path, "int8", device="cpu")
+    assert_is_rounded(model, tmp_path)
+
+
+@pytest.mark.parametrize("fault", ["missing", "shape", "number"])
+def test_a_faulty_expert_is_named(tmp_path, fault):
+    tensors = load_file(save(tmp_path, "mixtral", num_local_experts=4) / "model.safetensors")
+    matrix = tensors.pop(name := "model.layers.1.block_sparse_moe.experts.2.w3.weight")
+    tensors |= {"shape": {name: matrix.T}, "number": {name.replace(".2.", ".4."): matrix}}.get(
+        fault, {}
+    )
+    tiny.write_tensors(tmp_path, {name: t.contiguous().clone() for name, t in tensors.items()})
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.experts should have one up_proj"):
+        mtp.load(tmp_path, "int4")
 
 
 @pytest.mark.filterwarnings("ignore:.*stay unquantised")
