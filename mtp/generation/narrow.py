@@ -1,9 +1,11 @@
 """fp32's results from a checkpoint's 16-bit weights, which the fused target gives on a CPU."""
 
 import gc
+import re
 from dataclasses import replace
 
 import torch
+from transformers import PreTrainedModel
 
 from mtp.block.families import family_of
 from mtp.checkpoint.files import Checkpoint
@@ -12,9 +14,14 @@ from mtp.engine.runtime import runtime_for
 from mtp.errors import CheckpointError
 from mtp.model.loading import Loaded, load_model
 from mtp.model.placement import chosen_device
+from mtp.model.slots import model_keys
 from mtp.model.spec import ModelSpec
 
 _HALF_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
+# Routers, and parts of gated delta layers. Both targets take these in fp32 in a 16-bit model.
+_MAY_BE_WIDE = re.compile(
+    r"\.(?:mlp\.gate\.weight|e_score_correction_bias|linear_attn\.(?:A_log|dt_bias|norm\.weight))$"
+)
 
 
 def load_narrow(spec: ModelSpec) -> Loaded | None:
@@ -33,6 +40,7 @@ def load_narrow(spec: ModelSpec) -> Loaded | None:
     if dtype is None:
         return None
     base, tokenizer = load_model(replace(spec, dtype=dtype))
+    _restore_wide(base, checkpoint)
     if runtime_for(base).obstacle(base) is None:
         return base, tokenizer
     del base
@@ -47,11 +55,23 @@ def _may_be_fused(checkpoint: Checkpoint) -> bool:
     return is_known and not checkpoint.adapter and "quantization_config" not in config
 
 
+def _wide_tensors(checkpoint: Checkpoint) -> list[str]:
+    names = filter(_MAY_BE_WIDE.search, checkpoint.listed)
+    return [n for n in names if checkpoint.describe(n, checkpoint.listed[n]).dtype == "F32"]
+
+
+def _restore_wide(base: PreTrainedModel, checkpoint: Checkpoint) -> None:
+    """transformers has rounded most of them."""
+    held = base.state_dict(keep_vars=True)
+    for name, (key, _) in model_keys(base, _wide_tensors(checkpoint)).items():
+        held[key].data = checkpoint.read(name, checkpoint.listed[name]).clone()
+
+
 def _half_type(checkpoint: Checkpoint) -> torch.dtype | None:
-    """Name the one 16-bit type of all of the base's tensors. The config's word may be stale."""
+    """Name the one 16-bit type of the base's other tensors. The config's word may be stale."""
     if "transformers_weights" in checkpoint.config:  # It loads other files than are listed.
         return None
-    heads = head_tensors(checkpoint.listed)
-    listed = [(name, file) for name, file in checkpoint.listed.items() if name not in heads]
+    others = {*head_tensors(checkpoint.listed), *_wide_tensors(checkpoint)}
+    listed = [(name, file) for name, file in checkpoint.listed.items() if name not in others]
     types = {checkpoint.describe(name, file).dtype for name, file in listed}
     return _HALF_TYPES.get(types.pop()) if len(types) == 1 else None

@@ -6,10 +6,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import mtp
 from mtp.cli import answer
 from mtp.cli.main import main
+from mtp.generation.narrow import load_narrow
 from mtp.model import pretrained
-from tests import tiny
+from mtp.model.spec import ModelSpec
+from tests import families, tiny
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -99,6 +102,32 @@ def test_one_tensor_of_another_type_means_fp32(save, run, loads, other):
     out, _ = run("generate", model, "--json", "--compare")
     assert dtypes(loads) == [F32]
     assert (out["weights_dtype"], out["stats"]["target"]) == ("float32", "fused")
+
+
+@pytest.mark.parametrize(
+    ("family", "wide"),
+    [
+        ("Qwen3.5", ("A_log", "linear_attn.norm.weight")),
+        ("GLM-4.5", ("gate.weight", "correction_bias")),
+    ],
+)
+def test_a_few_small_fp32_tensors_stay_exact_in_a_16_bit_model(tmp_path, family, wide):
+    families.save(tmp_path, family, first_k_dense_replace=0)
+    tensors, generator = load_file(tmp_path / "model.safetensors"), torch.Generator().manual_seed(0)
+    for name, tensor in tensors.items():
+        noise = 0.1 * torch.randn(tensor.shape, generator=generator)
+        tensors[name] = tensor + noise if name.endswith(wide) else tensor.bfloat16()
+    tiny.write_tensors(tmp_path, tensors)
+    base, reference = (
+        load_narrow(ModelSpec(str(tmp_path), device="cpu"))[0],
+        tiny.load_base(tmp_path),
+    )
+    assert base.dtype == BF16
+    held = {name: tensor.float() for name, tensor in base.state_dict().items()}
+    torch.testing.assert_close(held, reference.state_dict(), atol=0, rtol=0)
+    options = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}
+    out = mtp.generate(base, None, ids := tiny.random_ids(1, 9), **options)
+    torch.testing.assert_close(out.logits[0], reference(ids).logits[:, -1], atol=1e-5, rtol=1e-4)
 
 
 def test_a_config_that_claims_sixteen_bits_is_not_believed(save, run, loads):
