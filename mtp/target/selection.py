@@ -101,9 +101,9 @@ class Targets:
         weights = read_weights(base, self._gains, self._takes_bf16)
         device = weights.embeddings.device
         if device.type not in ("cpu", "cuda"):
-            raise NotFusableError(f"it has no kernels for {device.type}")
+            raise NotFusableError(f"our kernels run on a CPU or CUDA, and not on {device.type}")
         if torch.is_autocast_enabled(device.type):
-            raise NotFusableError("autocast changes the base's arithmetic")
+            raise NotFusableError("autocast changes the base's arithmetic; generate outside it")
         if min(weights.windows) < 2:
             raise NotFusableError("the base's window holds only one token")
         path = self._path or ("cpu" if device.type == "cpu" else "triton")

@@ -145,7 +145,7 @@ GENERAL = {
     ),
     "another activation": (setting(lambda b: layer(b).mlp, "act_fn", lambda _: nn.GELU()), "GELU"),
     "another norm": (setting(lambda b: b.model, "norm", lambda _: nn.LayerNorm(64)), "LayerNorm"),
-    "an adapter": (add_lora, "v_proj"),
+    "an adapter": (add_lora, "merge_and_unload"),
     "a parametrisation": (
         lambda b, _: parametrize.register_parametrization(
             layer(b).mlp.up_proj, "weight", Doubled()
