@@ -140,6 +140,9 @@ class Checkpoint:
             )
         return self.header(file)[name]
 
+    def is_mlx(self, file: str) -> bool:
+        return self._open(file).is_mlx
+
     def read(self, name: str, file: str) -> Tensor:
         """Return a tensor that may be mapped from its file: copy what is to be kept."""
         return self._open(file).read(name)

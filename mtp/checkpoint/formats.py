@@ -53,6 +53,7 @@ class SafetensorsFile:
     def __init__(self, path: Path) -> None:
         self._path = path
         with self._open() as file:
+            self.is_mlx = (file.metadata() or {}).get("format") == "mlx"
             parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
             self.header = {
                 name: TensorInfo(tuple(part.get_shape()), part.get_dtype())
@@ -83,6 +84,8 @@ class SafetensorsFile:
 
 
 class PickleFile:
+    is_mlx = False
+
     def __init__(self, path: Path) -> None:
         try:
             stored = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))

@@ -19,6 +19,7 @@ from mtp.checkpoint.settings import (
     native_fields,
     text_settings,
 )
+from mtp.checkpoint.sizes import with_own_attention, with_own_widths
 from mtp.errors import CheckpointError
 from mtp.head.config import HeadConfig
 from mtp.head.families import FAMILIES
@@ -154,13 +155,16 @@ def _layout(
     if names.final_gain == BASE_NORM:
         own += [name for name in files if schemes.is_named(name, base_norm)]
     base_has_norm = config is None and base is not None and names.final_gain == BASE_NORM
+    is_native = config is None
     if config is None:
         config = _native_config(checkpoint, family, base, len(numbers))
     layout = Layout(checkpoint, family, config, files)
     left = _by_plain_name(layout, own)
     _refuse_quantised(layout, own)
+    if is_native:
+        _take_own_sizes(layout, left, first)
     if config.block_config is None and _has_biases(layout, left, first):
-        layout.config = replace(config, qkv_bias=True)
+        layout.config = replace(layout.config, qkv_bias=True)
 
     with blaming(f"{checkpoint.source}: {CONFIG_FILE}"):
         parameters = empty_head(layout.config).state_dict()
@@ -229,6 +233,25 @@ def _native_config(
             "that family's with one; use your engine's own support for it"
         )
     return config
+
+
+def _take_own_sizes(layout: Layout, left: Mapping[str, str], first: int) -> None:
+    checkpoint, block = layout.checkpoint, layout.family.names.block.format(layer=first)
+
+    def size(tensor: str, axis: int) -> int:
+        name = left.get(unwrapped(block + tensor))
+        shape = layout.describe(name).shape if name else ()
+        return shape[axis] if len(shape) > 1 else 0
+
+    with blaming(checkpoint.source):
+        widened = with_own_widths(layout.config, size, text_settings(checkpoint.config))
+        own = layout.config = with_own_attention(widened, size)
+    if own != widened:  # No tensor tells the size of one head.
+        layout.notes.append(
+            f"{checkpoint.source}: the head is read as having {own.num_attention_heads} query "
+            f"heads and {own.num_key_value_heads} key heads of {own.head_dim}, unlike the base. "
+            "Unless the base was pruned, check that the head belongs to it."
+        )
 
 
 def _by_plain_name(layout: Layout, names: Iterable[str]) -> dict[str, str]:

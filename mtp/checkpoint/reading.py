@@ -13,6 +13,7 @@ from mtp.checkpoint.files import Checkpoint
 from mtp.checkpoint.formats import FLOAT_TYPES
 from mtp.checkpoint.identity import fingerprint
 from mtp.checkpoint.layout import Layout, Piece, empty_head, find_layout
+from mtp.checkpoint.mlx import undo_shift
 from mtp.checkpoint.quantisation import dequantise
 from mtp.checkpoint.schemes import is_named
 from mtp.checkpoint.settings import folder_config, text_settings
@@ -69,9 +70,13 @@ def read_layout(layout: Layout, like: Tensor | None = None, keeps_half: bool = F
             layout, key, torch.empty_like(shapes[key], dtype=dtype, device=device)
         )
         state[key] = HalfTensor(values) if is_half else values
-    config = layout.config
-    if folder_config(layout.checkpoint) is None:
-        sample = stored_fingerprint(layout.checkpoint, layout.files, config)
+    config, checkpoint = layout.config, layout.checkpoint
+    gains = [key for key in state if key.endswith(("_gain", "norm.weight"))]
+    files = {layout.files[layout.pieces[key][0].name] for key in gains}
+    if config.zero_centered_gains and any(map(checkpoint.is_mlx, files)):
+        undo_shift(checkpoint.source, [state[key] for key in gains])
+    if folder_config(checkpoint) is None:
+        sample = stored_fingerprint(checkpoint, layout.files, config)
         config = replace(config, base_fingerprint=sample)
     return StoredHead(config, state, _read_draft_vocab(layout))
 

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 import mtp
 from mtp.checkpoint.reading import read_config, read_head
-from tests import families, tiny
+from tests import bases, families, tiny
 from tests.checkpoint import variants
 from tests.checkpoint.variants import BLOCK, DOWN, PROJECTION
 
@@ -204,8 +204,13 @@ def test_a_faulty_block_config(tmp_path, change, message):
 
 
 def test_a_native_head_for_another_base(clean):
-    with refused(r"has shape \[96, 64\].*\[128, 64\]"):
-        mtp.load_head(tiny.guessable_model(intermediate_size=128)[0], clean.folder)
+    with refused(r"has shape \[64\].*\[128\]"):
+        mtp.load_head(
+            bases.random_base(
+                "llama", 0, hidden_size=128, num_attention_heads=4, num_key_value_heads=2
+            ),
+            clean.folder,
+        )
     with pytest.warns(UserWarning, match="weights differ"):
         mtp.load_head(tiny.guessable_model()[0], clean.folder)
 

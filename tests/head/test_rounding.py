@@ -19,7 +19,6 @@ from tests import families, tiny
 
 IDS, HIDDEN = tiny.random_ids(2, 9), 2 * tiny.random_hidden(2, 9)
 SIZES = {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 64}
-pytestmark = pytest.mark.filterwarnings("ignore:.*stay unquantised")
 
 
 def saved_in_half(folder, family, **sizes):
@@ -88,6 +87,7 @@ def test_int8_covers_the_experts_and_spares_the_routers(tmp_path, backend):
     assert error_of(head, rounded(saved.reference, None)) < 1e-5
 
 
+@pytest.mark.filterwarnings("ignore:.*stay unquantised")
 @torch.no_grad()
 def test_experts_of_odd_sizes_take_int8(tmp_path):
     saved = saved_in_half(tmp_path, "GLM-4.5")
