@@ -77,7 +77,7 @@ def _options_read(module_name: str) -> frozenset[str]:
 class StockCode:
     """Checks the parts of one base against its family's code, and raises `NotFusableError`."""
 
-    def __init__(self, base: nn.Module) -> None:
+    def __init__(self, base: Any) -> None:
         classes = {kind.__module__ for kind in type(base).__mro__}
         homes = {f"transformers.models.{name}.modeling_{name}": f for name, f in FAMILIES.items()}
         self._home = next((home for home in homes if home in classes), "")
