@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Unpack
 from torch import Tensor
 
 from mtp.checkpoint.files import Checkpoint
+from mtp.checkpoint.gguf.finding import SOURCE_ATTRIBUTE, head_of_base, head_of_source
+from mtp.checkpoint.gguf.source import find_gguf, models_at_hand
 from mtp.checkpoint.layout import Layout, NoHeadError, find_layout, no_head
 from mtp.checkpoint.location import GgufError, HubOptions, NoWeightsError
 from mtp.checkpoint.settings import declared_layers
@@ -31,13 +33,25 @@ def find_head(
     read: Reader = find_layout,
     **hub: Unpack[HubOptions],
 ) -> Layout:
-    """Find the head of a head folder, a bundle, a model, or an adapter's base.
+    """Find the head of a head folder, a bundle, a model, a GGUF, or an adapter's base.
 
     A model's is the one in its checkpoint, or else the one that we ship for it.
     """
     if shipped := head_for_name(source):
         return read(Checkpoint(shipped))
-    checkpoint = Checkpoint(source, revision, **hub)
+    checkpoint = None
+    try:
+        checkpoint = Checkpoint(source, revision, **hub)
+        return _in_model_or_base(checkpoint, read, **hub)
+    except CheckpointError as error:
+        # A repository of GGUF files need have no config, and then doesn't open as a checkpoint.
+        may_be_gguf = checkpoint is None or isinstance(error, GgufError)
+        if not (may_be_gguf and (found := find_gguf(source, revision, **hub))):
+            raise
+    return read(head_of_source(found))
+
+
+def _in_model_or_base(checkpoint: Checkpoint, read: Reader, **hub: Unpack[HubOptions]) -> Layout:
     if adapter := checkpoint.adapter:
         if shipped := head_for_name(base := adapter["base_model_name_or_path"]):
             return read(Checkpoint(shipped))
@@ -75,19 +89,17 @@ def find_for_base(
         return read((own and _bundled(own)) or Checkpoint(shipped))
     if not name:
         raise no_head("this model", is_promised, "MODEL")
+    if hasattr(base, SOURCE_ATTRIBUTE):
+        return read(head_of_base(base, revision, **hub))
     own = None
     try:
         own = Checkpoint(name, revision, **hub)
         return find_head(name, revision, read, **hub) if own.adapter else _in_model(own, read)
-    except GgufError:
-        raise NoHeadError(
-            f"{name} is a GGUF, from which no head is read; if the original checkpoint has one, "
-            "give mtp.load_head(base, ORIGINAL) or --head ORIGINAL, or else train one with "
-            f"`mtp train {name} --out DIR`"
-        ) from None
     except CheckpointError as error:
         if own is not None and not isinstance(error, NoWeightsError):
             raise
+        if isinstance(error, GgufError) or any(models_at_hand(name, revision, **hub)):
+            return read(head_of_base(base, revision, **hub))
         # Nothing suggests that there is a head to miss, unless the config declares one.
         raise (CheckpointError if is_promised else NoHeadError)(
             f"can't look for a head in the base's own checkpoint: {error}. Or name a head with "

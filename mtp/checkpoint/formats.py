@@ -30,6 +30,7 @@ FLOAT_TYPES = {
 class TensorInfo:
     shape: tuple[int, ...]
     dtype: str
+    blocks: tuple[str, int] | None = None  # If it is decoded from a GGUF's: their type and bytes.
 
     @property
     def count(self) -> int:

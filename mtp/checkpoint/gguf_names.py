@@ -4,11 +4,13 @@ import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path, PurePosixPath
 
 from mtp.errors import CheckpointError
 
 MAGIC = b"GGUF"
+_HEAD = "mtp-"
 _PART = re.compile(r"-\d{5}-of-(\d{5})(\.gguf)$", re.IGNORECASE)
 _KIND = re.compile(r"(?<![A-Z\d])(?:UD-)?(?:[IT]?Q\d_\w+|B?F16|F32|[A-Z]+FP4\w*)(?![A-Z\d])")
 _TRANSFORMERS_WEIGHTS = re.compile(r"[^/]*(\.safetensors|model[^/]*\.bin)(\.index\.json)?")
@@ -76,6 +78,20 @@ def models_among(names: Iterable[str]) -> list[str]:
     return sorted({parts_of(name)[0] for name in names if _is_model(name)})
 
 
+def heads_among(names: Iterable[str], model: str) -> list[str]:
+    """Name each head's first file: the nearest to the model's name first, then to its kind."""
+    own = PurePosixPath(model).name.lower()
+
+    def rank(name: str) -> tuple[int, bool, bool, str]:
+        stem = PurePosixPath(name).name.lower().removeprefix(_HEAD)
+        pairs = zip(_without_kind(stem), _without_kind(own), strict=False)
+        common = list(takewhile(lambda pair: pair[0] == pair[1], pairs))
+        return -len(common), _kind_of(stem) != _kind_of(own), _kind_of(stem) != "Q8_0", name
+
+    heads = (name for name in names if PurePosixPath(name).name.lower().startswith(_HEAD))
+    return sorted({parts_of(name)[0] for name in heads if name.lower().endswith(".gguf")}, key=rank)
+
+
 def choose(models: list[str], kind: str | None, place: str) -> str:
     """`kind` is one such as Q4_K_M, or else a file's name or some whole words of it."""
     if not models:
@@ -102,6 +118,10 @@ def _matching(models: list[str], wanted: str) -> list[str]:
     return list(filter(words.search, models))
 
 
+def _without_kind(name: str) -> str:
+    return _KIND.sub("", name.upper())
+
+
 def _kind_of(name: str) -> str | None:
     kinds: list[str] = _KIND.findall(name.upper())
     return kinds[-1] if kinds else None
@@ -112,5 +132,5 @@ def _is_model(name: str) -> bool:
     # A model that was quantised with an importance matrix may say so, beside its kind.
     is_imatrix = own.startswith("imatrix") or own.endswith(".imatrix.gguf")
     is_imatrix |= "imatrix" in own and "Q" not in (_kind_of(own) or "")
-    is_companion = own.startswith(("._", "mtp-")) or "mmproj" in own or is_imatrix
+    is_companion = own.startswith(("._", _HEAD)) or "mmproj" in own or is_imatrix
     return own.endswith(".gguf") and not is_companion

@@ -41,8 +41,8 @@ class NoWeightsError(CheckpointError):
 class GgufError(NoWeightsError):
     def __init__(self, source: str) -> None:
         super().__init__(
-            f"{source} is a GGUF, in which no head is read or written; give the checkpoint that "
-            "it was converted from, or a head folder"
+            f"{source} is a GGUF, and this takes a transformers checkpoint; give the one that it "
+            "was converted from"
         )
 
 

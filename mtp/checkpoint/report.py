@@ -59,14 +59,16 @@ def _describe(report: Report, layout: Layout) -> None:
     for name in parameters:
         info = layout.describe(name)
         report.parameters += info.count
-        report.bytes += info.count * FLOAT_TYPES.get(info.dtype, torch.float8_e4m3fn).itemsize
+        size = FLOAT_TYPES.get(info.dtype, torch.float8_e4m3fn).itemsize
+        report.bytes += info.blocks[1] if info.blocks else info.count * size
     for key, pieces in layout.pieces.items():
         parameters |= {piece.scales[0]: f"{key} (scales)" for piece in pieces if piece.scales}
     if layout.draft_vocab:
         parameters[layout.draft_vocab] = "draft_vocab"
     for name, key in parameters.items():
         info = layout.describe(name)
-        stored = {"file": layout.files[name], "shape": list(info.shape), "dtype": info.dtype}
+        dtype = info.blocks[0] if info.blocks else info.dtype
+        stored = {"file": layout.files[name], "shape": list(info.shape), "dtype": dtype}
         report.tensors.append({"name": name, "parameter": key, **stored})
     report.ignored = dict(layout.ignored)
     report.ignored |= dict.fromkeys(layout.zero_biases, "must be zero, which loading checks")

@@ -9,7 +9,7 @@ import torch
 from rich.console import Console
 
 from mtp.cli.answer import describe_drafting, describe_gain, fitting_prompt, notes_console
-from mtp.cli.head import head_if_any, suggest_training
+from mtp.cli.head import drafting_head
 from mtp.cli.models import Models, prepare
 from mtp.cli.options import drafting_options, generate_options
 from mtp.cli.streamer import ColourStreamer, decode
@@ -27,9 +27,7 @@ class Conversation:
                 f"{arguments.model} has no chat template; give a chat model, or continue a text "
                 "with `mtp generate`"
             )
-        head = head_if_any(self._base, arguments.head, arguments.backend, arguments.draft_vocab)
-        if head is None:
-            suggest_training(arguments)
+        head = drafting_head(self._base, arguments)
         models.warm_up()
         self._head, self._notes, self._is_described = head, notes_console(), False
         self._seed = secrets.randbits(32) if arguments.seed is None else arguments.seed

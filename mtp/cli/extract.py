@@ -72,6 +72,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("--data and --tokens are for choosing tokens; give --draft-vocab N too")
 
     from mtp.checkpoint.finding import find_head
+    from mtp.checkpoint.gguf.checkpoint import GgufCheckpoint
     from mtp.checkpoint.location import Repository
     from mtp.checkpoint.reading import read_layout
     from mtp.evaluate.text import printable
@@ -100,8 +101,11 @@ def run(arguments: argparse.Namespace) -> None:
     words = ["vllm", "serve", base or "BASE", *(["--revision", revision] if revision else [])]
     if "auto_map" in checkpoint.config and _is_new_to_transformers(checkpoint.config):
         words.append("--trust-remote-code")
-    speculation = speculative_config(base, arguments.out)
-    words += ["--speculative-config", json.dumps(speculation, ensure_ascii=False)]
+    if isinstance(checkpoint, GgufCheckpoint):
+        words = ["mtp", *words[1:], "--head", str(arguments.out)]
+    else:
+        speculation = speculative_config(base, arguments.out)
+        words += ["--speculative-config", json.dumps(speculation, ensure_ascii=False)]
     print(f"Serve it with:\n{printable(shlex.join(words))}")
 
 
@@ -138,6 +142,7 @@ def _from_own_text(arguments: argparse.Namespace, config: "HeadConfig") -> "Draf
 
     from mtp.checkpoint.base import shared_matrices
     from mtp.checkpoint.files import Checkpoint
+    from mtp.checkpoint.gguf.source import find_gguf
     from mtp.checkpoint.settings import folder_config
     from mtp.cli.models import load_base, prepare
     from mtp.head.vocabulary import likeliest
@@ -145,7 +150,8 @@ def _from_own_text(arguments: argparse.Namespace, config: "HeadConfig") -> "Draf
     from mtp.train.corpus.shards import Text
 
     model, revision = arguments.checkpoint, arguments.revision
-    if Path(model).expanduser().is_file() or folder_config(Checkpoint(model, revision)):
+    is_file = Path(model).expanduser().is_file()
+    if is_file or (not find_gguf(model, revision) and folder_config(Checkpoint(model, revision))):
         model, revision = config.base_model, None
     if not model:
         raise ValueError(f"{arguments.checkpoint} names no base to write text; set base_model")

@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
     schema = None if arguments.json_schema is None else read_schema(arguments.json_schema)
 
     from mtp.cli.answer import Answer
-    from mtp.cli.head import head_if_any, suggest_training
+    from mtp.cli.head import drafting_head
     from mtp.cli.models import Models, prepare
 
     models = Models(prepare(arguments))
@@ -68,9 +68,7 @@ def run(arguments: argparse.Namespace) -> None:
             stacklevel=1,
         )
     answer = Answer(models, prompt, arguments, schema)
-    head = head_if_any(models.ours, arguments.head, arguments.backend, arguments.draft_vocab)
-    if head is None:
-        suggest_training(arguments)
+    head = drafting_head(models.ours, arguments)
     answer.show(head)
 
 

@@ -3,9 +3,12 @@
 import argparse
 import shlex
 import warnings
+from collections.abc import Callable
+from functools import partial
 
 from transformers import PreTrainedModel
 
+from mtp.checkpoint.gguf.finding import DroppedHeadError
 from mtp.checkpoint.gguf_names import names_a_gguf
 from mtp.checkpoint.layout import LostHeadError, NoHeadError
 from mtp.checkpoint.loading import load_head
@@ -14,8 +17,18 @@ from mtp.head.module import Head
 from mtp_kernels.backend import Backend
 
 
+def drafting_head(base: PreTrainedModel, arguments: argparse.Namespace) -> Head | None:
+    """Load the head that the options ask for, or say how to get one."""
+    advise = partial(suggest_training, arguments)
+    return head_if_any(base, arguments.head, arguments.backend, arguments.draft_vocab, advise)
+
+
 def head_if_any(
-    base: PreTrainedModel, source: str | None, backend: Backend, draft_vocab: int | None = None
+    base: PreTrainedModel,
+    source: str | None,
+    backend: Backend,
+    draft_vocab: int | None = None,
+    on_missing: Callable[[NoHeadError], None] | None = None,
 ) -> Head | None:
     """Return None for --head none, or if none was asked for and the model has and promises none."""
     if source == NO_HEAD:
@@ -27,11 +40,16 @@ def head_if_any(
     except NoHeadError as error:
         if source is not None or draft_vocab or isinstance(error, LostHeadError):
             raise
+        if on_missing:
+            on_missing(error)
         return None
 
 
-def suggest_training(arguments: argparse.Namespace) -> None:
+def suggest_training(arguments: argparse.Namespace, error: NoHeadError | None = None) -> None:
     if arguments.head == NO_HEAD:
+        return
+    if isinstance(error, DroppedHeadError):
+        warnings.warn(f"{error}. For now it runs without one.", stacklevel=1)
         return
     original = "give --head ORIGINAL if its original checkpoint has a head, or "
     warnings.warn(

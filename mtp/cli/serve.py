@@ -121,7 +121,7 @@ def build(arguments: argparse.Namespace) -> "Server":
     host = f"[{arguments.host}]" if ":" in arguments.host else arguments.host
     _note(f"Loading the model {name!r}, to serve it at http://{host}:{arguments.port}/v1")
 
-    from mtp.cli.head import head_if_any, suggest_training
+    from mtp.cli.head import drafting_head
     from mtp.cli.models import prepare
     from mtp.server.model import load_served
     from mtp.server.server import Server, check_address
@@ -129,9 +129,7 @@ def build(arguments: argparse.Namespace) -> "Server":
 
     check_address(*(address := (arguments.host, arguments.port)))
     model = load_served(prepare(arguments), name, arguments.max_num_seqs)
-    head = head_if_any(model.base, arguments.head, arguments.backend, arguments.draft_vocab)
-    if head is None:
-        suggest_training(arguments)
+    head = drafting_head(model.base, arguments)
     body = arguments.max_body_size or (_MEDIA_BODY if model.processor else _TEXT_BODY)
     requests = arguments.max_num_seqs + arguments.max_queue
     limits = Limits(requests, body << 20, arguments.prefix_cache_size << 20)

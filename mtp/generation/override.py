@@ -7,6 +7,7 @@ from typing import Any, Literal
 from torch._dynamo import OptimizedModule
 from transformers import PreTrainedModel
 
+from mtp.checkpoint.gguf.finding import DroppedHeadError
 from mtp.checkpoint.layout import NoHeadError
 from mtp.checkpoint.loading import load_head
 from mtp.draft.tree import Drafting
@@ -141,6 +142,11 @@ def _load(base: PreTrainedModel, source: str) -> Head | None:
         return load_head(base, source)
     try:
         return load_head(base)
+    except DroppedHeadError as error:
+        warnings.warn(
+            f"{error}. Only lookup drafts. To silence this, pass head=None.", stacklevel=3
+        )
+        return None
     except NoHeadError:
         warnings.warn(
             f"{base.name_or_path or 'The base'} has no MTP head, so only lookup drafts. For more "

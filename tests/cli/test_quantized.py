@@ -11,7 +11,7 @@ import torch
 from mtp.cli.main import main
 from mtp.model.linear import QuantizedLinear
 from tests import tiny
-from tests.gguf_files import write_gguf
+from tests.gguf_files import tiny_model, write_gguf
 
 SHORT = ["--max-new-tokens", "12"]
 
@@ -86,6 +86,12 @@ def test_chat_on_a_gguf_without_a_head(gguf, run, monkeypatch):
     assert "lookup alone" in notes
 
 
+def test_a_dropped_head_gets_one_warning(run, tmp_path):
+    write_gguf(tmp_path / "a.gguf", tiny_model("ernie4_5_moe"))
+    notes = " ".join(run("generate", tmp_path / "a.gguf", "Hi", *SHORT).err.split())
+    assert notes.count("--head ORIGINAL") == notes.count("that ERNIE models come with") == 1
+
+
 def test_training_resumes_only_on_the_same_quantisation(model, guessable, run, tmp_path):
     common = ["--out", tmp_path / "head", "--tokens", 1000, "--epochs", 1, "--device", "cpu"]
     printed = run("train", *model[0], *common).out
@@ -133,7 +139,7 @@ def test_a_folder_with_a_config_and_a_gguf_is_a_gguf(name, guessable, gguf, run,
     shutil.copy(gguf, folder.parent / name)
     shutil.copy(Path(guessable[0], "config.json"), folder.parent)
     assert "a GGUF" in run("vllm-config", folder.parent, *guessable[1:3], status=1).err
-    assert "a GGUF" in run("inspect", folder.parent, status=1).err
+    assert "a GGUF with no MTP head" in run("inspect", folder.parent, status=1).err
 
 
 def test_a_name_with_a_kind_that_is_not_there(gguf, run):

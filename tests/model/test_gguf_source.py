@@ -6,10 +6,13 @@ import re
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import torch
 from huggingface_hub import constants, hf_hub_download
 
+import mtp
 from mtp import CheckpointError
 from mtp.model.gguf import find_gguf, gguf_tokenizer
+from tests import families
 from tests.gguf_files import write_gguf
 from tests.loopback_hub import serving_as_the_hub
 
@@ -164,3 +167,22 @@ def test_the_hubs_refusals(hub):
         find_gguf(f"{REPO}:Q8_0", "absent")
     with pytest.raises(CheckpointError, match=r"m-Q8_0-00002-of-00002\.gguf is missing"):
         find_gguf(f"{REPO}:Q8_0")
+
+
+def test_a_head_beside_a_model_is_downloaded_with_the_models_options(hub, tmp_path, monkeypatch):
+    saved = families.save(tmp_path / "original", "Qwen3.5")
+    write_gguf(hub.root / "m-Q8_0.gguf", saved.base)
+    write_gguf(hub.root / "mtp-m-Q8_0.gguf", saved.base, head=saved.head_tensors, only_head=True)
+    touch(hub.root, "mtp-m-F16.gguf", "m-F16.gguf")
+    base, _ = mtp.load(f"{REPO}:Q8_0", device="cpu", cache_dir=tmp_path / "own")
+    gain = saved.head_tensors["mtp.norm.weight"]
+    torch.testing.assert_close(mtp.load_head(base).final_gain, gain)
+    assert hub.downloads == {"m-Q8_0.gguf", "mtp-m-Q8_0.gguf"}
+    assert not list((tmp_path / "cache").rglob("*.gguf"))
+
+    for name in ("mtp-m-F16.gguf", "m-F16.gguf"):
+        (hub.root / name).unlink()
+    torch.testing.assert_close(mtp.load_head(saved.base, REPO).final_gain, gain)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    saved.base.name_or_path = REPO  # as after `from_pretrained(REPO, gguf_file=...)`
+    torch.testing.assert_close(mtp.load_head(saved.base).final_gain, gain)

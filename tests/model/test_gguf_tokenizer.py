@@ -4,7 +4,7 @@ import pytest
 import torch
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer, Qwen2Tokenizer, TokenizersBackend
+from transformers import AutoTokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer, TokenizersBackend
 
 from mtp.model.gguf import find_gguf, gguf_tokenizer, load_gguf
 from tests import tiny
@@ -13,7 +13,7 @@ from tests.gguf_files import tiny_model, tokenizer_metadata, write_gguf
 TEXTS = [
     "It's 12345 o'clock, and I'LL say:\n\n  camelCase(x)\t= 3.14;\r\n",
     "   2024   7 ",
-    "naïve cafe\u0301 日本語 🦙",
+    "naïve cafe\u0301 日本語 नमस्ते 🦙",
     "",
 ]
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
@@ -40,10 +40,11 @@ def assert_same_ids(folder, original, rule):
             assert tokenizer.decode(ids, skip) == original.decode(ids, skip)
 
 
-def test_qwens_rule(tmp_path):
-    original = Qwen2Tokenizer().train_new_from_iterator(TEXTS * 3, 400, show_progress=False)
+@pytest.mark.parametrize(("rule", "own"), [("qwen2", Qwen2Tokenizer), ("qwen35", Qwen3_5Tokenizer)])
+def test_qwens_rules(tmp_path, rule, own):
+    original = own().train_new_from_iterator(TEXTS * 3, 400, show_progress=False)
     original.add_tokens(["<think>"])
-    assert_same_ids(tmp_path, original, "qwen2")
+    assert_same_ids(tmp_path, original, rule)
 
 
 @pytest.mark.hub
@@ -60,6 +61,7 @@ def test_smollms_rule(tmp_path):
         ("gpt-2", "I|'|M| aB|Ġ| 1234|.|Ċ"),
         ("smollm", "I|'|M| aB|ĠĠ|1|2|3|4|.|Ċ"),
         ("llama-bpe", "I|'M| aB|Ġ|Ġ|123|4|.Ċ"),
+        ("glm4", "I|'M| aB|Ġ|Ġ|123|4|.Ċ"),
         ("qwen2", "I|'M| aB|Ġ|Ġ|1|2|3|4|.Ċ"),
         ("tekken", "I|'M| a|B|Ġ|Ġ|1|2|3|4|.Ċ"),
         ("gpt-4o", "I'M| a|B|Ġ|Ġ|123|4|.Ċ"),

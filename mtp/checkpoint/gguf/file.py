@@ -62,6 +62,10 @@ class GgufFile:
         prefix = f"blk.{self.base_layers}.nextn."
         return any(name.startswith(prefix) for name in self.tensors)
 
+    @property
+    def has_only_head(self) -> bool:
+        return self.has_head and not any(name.startswith("blk.0.") for name in self.tensors)
+
     def has(self, key: str) -> bool:
         return self._full(key) in self.metadata
 

@@ -63,8 +63,11 @@ class GgufRepository:
             except _HUB_ERRORS as error:
                 raise CheckpointError(self._explain(error, name)) from error
             paths.append(Path(path))
-            revision = paths[-1].parts[-1 - len(whole.parts)]  # A branch may move meanwhile.
+            revision = self.commit_of(paths[-1], name)  # A branch may move meanwhile.
         return paths
+
+    def commit_of(self, fetched: Path, name: str) -> str:
+        return fetched.parts[-1 - len((self._subfolder / name).parts)]
 
     @property
     def _subfolder(self) -> PurePosixPath:

@@ -2,7 +2,9 @@
 
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Unpack
@@ -12,6 +14,7 @@ from mtp.checkpoint.gguf_names import (
     choose,
     exists,
     has_checkpoint,
+    heads_among,
     is_gguf_file,
     models_among,
     models_in,
@@ -30,6 +33,7 @@ class GgufSource:
     name: str  # as it was given
     place: Path | GgufRepository
     parts: tuple[str, ...]  # the files' names there
+    listing: tuple[str, ...] = ()  # of all the files in a repository
 
     @cached_property
     def paths(self) -> list[Path]:
@@ -37,6 +41,30 @@ class GgufSource:
         if isinstance(self.place, Path):
             return [self.place / part for part in self.parts]
         return self.place.fetch(self.parts)
+
+    @property
+    def address(self) -> str:
+        """A name for it that is good from any working directory."""
+        return str(self.paths[0].absolute()) if isinstance(self.place, Path) else self.name
+
+    def pinned(self, **hub: Unpack[HubOptions]) -> "GgufSource":
+        """Return the same files, whatever becomes of the working directory or of a branch."""
+        if isinstance(place := self.place, Path):
+            return replace(self, place=place.absolute())
+        kept = place.hub | {"token": None, "force_download": False}  # A model may get pickled.
+        commit = place.commit_of(self.paths[0], self.parts[0])
+        return replace(self, place=GgufRepository(place.name, commit, kept | hub))
+
+    def heads_beside(self) -> Iterator["GgufSource"]:
+        """Yield the `mtp-*.gguf` files of its place, the likeliest to be its own first."""
+        if isinstance(place := self.place, Path):
+            paths = (p for above in ("", "*/") for p in place.glob(f"{above}[mM][tT][pP]-*"))
+            names = [path.relative_to(place).as_posix() for path in paths]
+            for name in heads_among(names, self.parts[0]):
+                yield _local(str(place / name), place, name)
+        else:
+            for name in heads_among(self.listing, self.parts[0]):
+                yield GgufSource(f"{place.name}/{name}", place, parts_of(name))
 
 
 def find_gguf(
@@ -70,6 +98,20 @@ def find_gguf(
     return _local(name, path.parent, path.name) if is_gguf_file(path) else None
 
 
+def models_at_hand(
+    name: str, revision: str | None = None, **hub: Unpack[HubOptions]
+) -> Iterator[GgufSource]:
+    """Yield each model of a folder, or of a repository if it is in the cache."""
+    if (path := Path(name).expanduser()).is_dir():
+        models = models_in(path / (hub.get("subfolder") or ""), None)
+    else:
+        models = models_among(GgufRepository(name, revision, hub).cached_names())
+    for source in [name] if path.is_file() else [f"{name}:{model}" for model in models]:
+        with suppress(CheckpointError):
+            if found := find_gguf(source, revision, **hub):
+                yield replace(found, name=name)
+
+
 def _local(name: str, folder: Path, file: str) -> GgufSource:
     parts = parts_of(file)
     for part in parts:
@@ -93,7 +135,7 @@ def _on_hub(name: str, repository: GgufRepository, kind: str | None) -> GgufSour
             first = choose(models_among(cached), kind, repository.name)
         except CheckpointError as unchosen:
             raise CheckpointError(f"{error}. In the cache, {unchosen}") from error
-        return GgufSource(name, repository, parts_of(first))
+        return GgufSource(name, repository, parts_of(first), tuple(cached))
     if kind is None and (has_checkpoint(names) or not models_among(names)):
         return None
     parts = parts_of(choose(models_among(names), kind, repository.name))
@@ -101,4 +143,4 @@ def _on_hub(name: str, repository: GgufRepository, kind: str | None) -> GgufSour
         raise CheckpointError(
             f"{repository.name}: {missing[0]} is missing; choose another kind or revision"
         )
-    return GgufSource(name, repository, parts)
+    return GgufSource(name, repository, parts, tuple(names))

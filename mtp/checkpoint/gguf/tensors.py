@@ -14,7 +14,7 @@ from mtp.checkpoint.gguf.blocks import Bytes, repack
 from mtp.checkpoint.gguf.header import StoredTensor, damaged
 from mtp.errors import CheckpointError
 from mtp_kernels.compact import HalfTensor
-from mtp_kernels.formats import FORMATS, PANEL
+from mtp_kernels.formats import FORMATS, LINE, PANEL
 from mtp_kernels.packing import Codes
 from mtp_kernels.quantize import round_to_codes
 from mtp_kernels.quantized import QuantizedTensor, pieces
@@ -85,8 +85,10 @@ def _read_rows(stored: StoredTensor, rows: slice, order: Order | None) -> Bytes:
 def _repacked(stored: StoredTensor, order: Order | None, dtype: torch.dtype) -> Tensor:
     format, (outputs, inputs) = FORMATS[stored.type], stored.shape
     size = -(-outputs // PANEL), inputs // format.block, format.block_bytes
-    panels = torch.empty(size, dtype=torch.uint8, device="cpu")
-    out, step = panels.numpy(), max(_PIECE_WEIGHTS // (PANEL * inputs), 1)
+    # NumPy, unlike torch, asks Linux for huge pages, and so has far fewer faults to wait for.
+    memory = np.empty(prod(size) + LINE, np.uint8)
+    out = memory[-memory.ctypes.data % LINE :][: prod(size)].reshape(size)
+    step = max(_PIECE_WEIGHTS // (PANEL * inputs), 1)
 
     def fill(first: int) -> None:
         rows = slice(first * PANEL, min((first + step) * PANEL, outputs))
@@ -95,7 +97,7 @@ def _repacked(stored: StoredTensor, order: Order | None, dtype: torch.dtype) -> 
 
     with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS)) as pool:
         list(pool.map(fill, range(0, len(out), step)))
-    return QuantizedTensor(panels, format, outputs, dtype)
+    return QuantizedTensor(torch.from_numpy(out), format, outputs, dtype)
 
 
 def _decode(stored: StoredTensor, rows: Bytes) -> Tensor:

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokeni
 
 from mtp.checkpoint.gguf.architectures import ROPE_FACTORS
 from mtp.checkpoint.gguf.file import GgufFile
+from mtp.checkpoint.gguf.finding import SOURCE_ATTRIBUTE
 from mtp.checkpoint.gguf.header import StoredTensor
 from mtp.checkpoint.gguf.parameters import Parameters, in_block
 from mtp.checkpoint.gguf.source import GgufSource
@@ -59,11 +60,12 @@ def load_gguf(
             model.set_submodule(name, QuantizedLinear(module.weight, module.bias))
     # Its frequencies are computed, not stored, and so are still on the meta device.
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
+    setattr(model, SOURCE_ATTRIBUTE, found.pinned())
     return model.eval(), tokenizer
 
 
 def _check_layout(file: GgufFile) -> None:
-    if file.has_head and not any(name.startswith("blk.0.") for name in file.tensors):
+    if file.has_only_head:
         raise CheckpointError(
             f"{file.path} holds only an MTP head; give the model's own file, and this one as its "
             "head, with --head or mtp.load_head"
