@@ -24,7 +24,7 @@ import mtp
 from bench import hardware
 from bench.loading import resident
 from mtp.cli.options import add_draft_vocab_option, at_least
-from mtp.draft.proposer import HeadProposer
+from mtp.draft.model import ModelProposer
 from mtp.draft.tree import Drafting
 from mtp.engine.engine import Engine
 from mtp.engine.request import Request
@@ -48,7 +48,7 @@ class Scripted(Sampler):
 
 def planted(sampler, acceptance):
     """Make the head's first guess right that often, and as sure as that. Its others are wrong."""
-    rng, note = random.Random(0), HeadProposer._note
+    rng, note = random.Random(0), ModelProposer.note
     places = range(len(sampler.script))
     easy = set(rng.sample(places, round(acceptance * len(places))))
 
@@ -57,7 +57,7 @@ def planted(sampler, acceptance):
             tokens = [sampler.script[place], *tokens[1:]]
         note(proposer, row, branch, tokens, [acceptance, *[1e-4] * (len(tokens) - 1)])
 
-    return patch.object(HeadProposer, "_note", replace)
+    return patch.object(ModelProposer, "note", replace)
 
 
 def answer(base, drafting, prompt_tokens, new_tokens, acceptance):

@@ -7,7 +7,7 @@ from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM
 from transformers.models.llama import modeling_llama as llama
 
-from mtp.draft.tree import GUESSES
+from mtp.draft.model import GUESSES
 
 
 def llama_config(config, layers=1):

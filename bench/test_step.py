@@ -10,8 +10,8 @@ import mtp
 from bench.base_passes import FusedPasses, plain_pass, weights_read
 from bench.peers import compiled
 from bench.plain_head import LastSlot, PlainHead, random_base
+from mtp.draft.model import GUESSES
 from mtp.draft.step import DraftSampling, Entries, FusedStep, Levels, backend_of
-from mtp.draft.tree import GUESSES
 from mtp.train.recipe import DRAFT_VOCAB_SIZE
 from mtp_kernels.compact import stored
 from mtp_kernels.quantize import quantize_blocks

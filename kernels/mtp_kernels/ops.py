@@ -28,6 +28,9 @@ class Ops(Protocol):
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 
+    def keep(self, x: Tensor) -> Tensor:
+        """Return the same values, where no later operation overwrites them."""
+
     def linear(self, x: Tensor, norm: Norm, weight: Weight) -> tuple[Tensor, Tensor]:
         """Return the normed input, and its product."""
 
@@ -88,6 +91,9 @@ class EagerOps:
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rms_norm(x, *norm)
+
+    def keep(self, x: Tensor) -> Tensor:
+        return x
 
     def linear(self, x: Tensor, norm: Norm, weight: Weight) -> tuple[Tensor, Tensor]:
         return linear.run(self._path, x, norm, weight)

@@ -6,17 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mtp.block.graphs import Capture, capture_for
-from mtp.draft.step import (
-    DraftSampling,
-    Entries,
-    FusedStep,
-    Step,
-    backend_of,
-    drafting_mode,
-    graphs_for,
-    search,
-)
+from mtp.draft.head import MtpDraft
+from mtp.draft.model import DraftSampling
+from mtp.draft.step import Entries, drafting_mode
+from mtp.draft.stepwise import StepProposer
 from mtp.head.module import Head
 
 
@@ -30,9 +23,9 @@ class Draft:
 class _Rows:
     """What a drafter knows of its texts."""
 
-    def __init__(self, step: Step, batch: int, capture: Capture | None) -> None:
-        self.step, self.graphs = step, graphs_for(step, capture)
-        self.lengths = step.cache.entries.new_zeros(batch, 1, dtype=torch.long)
+    def __init__(self, proposer: StepProposer, batch: int) -> None:
+        self.proposer, self.step = proposer, proposer.step
+        self.lengths = self.step.cache.entries.new_zeros(batch, 1, dtype=torch.long)
         self.longest = 0  # A bound that the host knows without asking the device.
         self.newest: Entries | None = None
 
@@ -44,8 +37,12 @@ class Drafter:
     """
 
     def __init__(self, head: Head) -> None:
-        self._head = head
-        self._weights, self._path = head.draft_weights(), backend_of(head)
+        if not isinstance(head, Head):
+            raise TypeError(
+                f"Drafter takes an MTP head, got {type(head).__name__}; give other kinds to "
+                "mtp.enable or mtp.generate"
+            )
+        self._head, self._model = head, MtpDraft(head)
         self._rows: _Rows | None = None
 
     def propose(
@@ -62,7 +59,7 @@ class Drafter:
             raise ValueError(f"next_token_ids must be integers, got {next_token_ids.dtype}")
         with drafting_mode(base_hidden.device):
             rows, entries = self._append(next_token_ids, base_hidden, k, mask)
-            beam = search(rows.step, rows.graphs, entries, DraftSampling(1), max(k, 1), 1)
+            beam = rows.proposer.beam(entries, DraftSampling(1), max(k, 1), 1)
         return Draft(beam.tokens[:, :k, 0].clone(), beam.probabilities[:, :k, 0].clone())
 
     def reset(self, rows: Sequence[int] | Tensor | None = None) -> None:
@@ -125,8 +122,7 @@ class Drafter:
                     f"this drafter holds {len(rows.lengths)} rows and was given {batch}; "
                     "call reset() before changing the batch size"
                 )
-            step = FusedStep(self._weights, self._path, batch)
-            rows = self._rows = _Rows(step, batch, capture_for(self._head.output.device))
+            rows = self._rows = _Rows(self._model.proposer(batch, True, None), batch)
         return rows
 
     def _reserve(self, rows: _Rows, more: int) -> None:

@@ -1,14 +1,42 @@
 """Drafting from the text itself, and from the base's answers to earlier drafts."""
 
 import copy
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
+
+from mtp.draft.calibration import Ballot, Feature
+from mtp.draft.proposer import Branch, Expansion, Text
 
 _SUBSTITUTES = 3
 LENGTHS = (1, 2, 3, 5, 8, 12)  # of the endings that are indexed
 _RECALLED = 8  # occurrences of each
 _MAX_MATCHES = 6
+
+# The priors are a fit to SmolLM2 with a head, on model-written prompts and on documentation. What a
+# match is worth depends on whether a model wasn't asked, disagrees or agrees.
+_ALONE, _AGAINST, _AGREED = (
+    dict(
+        zip(
+            (*LENGTHS, "share", "occurrences", "rank", "shorter", "rest"),
+            map(Feature, priors),
+            strict=True,
+        )
+    )
+    for priors in (
+        (-1.6, -0.9, 0.3, 0.9, 1.1, 3.2, 0.8, 0.4, 0.2, -0.6, 0.0),
+        (-1.5, -0.3, 0.8, 1.8, 2.0, 3.7, 0.9, 0.3, -0.3, -0.3, -0.9),
+        (0.9, 1.2, 2.3, 3.4, 3.7, 5.2, 0.0, -0.1, 0.2, -0.5, 1.5),
+    )
+)
+# A token that only a hint offers, without and with a model; then each kind for it, and for others.
+_HINT, _HINTS_REST = (Feature(-2.7), Feature(-2.6)), Feature(-0.8)
+_HINT_KINDS = {
+    "token": (Feature(1.7), Feature(1.3)),
+    "pair": (Feature(1.6), Feature(0.8)),
+    "substitute": (Feature(0.7), Feature(1.9)),
+}
 
 
 class Hint(NamedTuple):
@@ -118,3 +146,51 @@ class Lookup:
 
     def _end(self, drafts: Sequence[int]) -> tuple[int, tuple[int, ...]]:
         return self.length + len(drafts), (*self._tail[-2:], *drafts[-2:])
+
+
+class LookupProposer:
+    """Offers what each sequence's own index holds, which costs no step."""
+
+    step_depth = 0
+
+    def start_round(self) -> None:
+        pass
+
+    def can_expand(self, row: int, branch: Branch) -> bool:
+        return False
+
+    def expand(self, expansion: Expansion) -> float:
+        return 0.0
+
+    def propose(self, row: int, text: Text, branch: Branch, ballot: Ballot) -> None:
+        lookup = text.lookup
+        assert lookup is not None
+        if lookup.length < len(text.tokens):
+            lookup.extend(text.tokens[lookup.length :])
+        matches, hints = lookup.predict(branch), lookup.hints(branch)
+        if ballot.allowed and (
+            forbidden := ballot.forbidden([*{o[0] for o in (*matches, *hints)}])
+        ):
+            matches = [match for match in matches if match.token not in forbidden]
+            hints = [hint for hint in hints if hint.token not in forbidden]
+        add_lookups(ballot, matches, hints)
+
+
+def add_lookups(ballot: Ballot, matches: Sequence[Match], hints: Sequence[Hint]) -> None:
+    guessed, rest = ballot.guessed, ballot.rest / 4
+    for rank, (token, length, share, occurrences) in enumerate(matches):
+        case = _AGREED if token in guessed else _AGAINST if guessed else _ALONE
+        evidence = [
+            (case[length], 1.0),
+            (case["share"], math.log(share)),
+            (case["occurrences"], math.log(occurrences)),
+            (case["rank"], rank > 0),
+            (case["shorter"], length < matches[0].length),
+            (case["rest"], rest),
+        ]
+        ballot.add("lookup", token, evidence)
+    listed = set(ballot.evidence)
+    for token, kind, share in hints:
+        if token not in ballot.evidence:
+            ballot.add("lookup", token, [(_HINT[bool(guessed)], 1.0), (_HINTS_REST, rest)])
+        ballot.add("lookup", token, [(_HINT_KINDS[kind][token in listed], math.sqrt(share))])

@@ -1,6 +1,6 @@
 """The head's steps down a tree, a level at a time. All is device work, and so fits in a graph."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -11,11 +11,12 @@ from torch import Tensor
 
 from mtp.block.cache import KeyValueCache, bucket
 from mtp.block.forward import CacheAttention, decoder_block
-from mtp.block.graphs import Capture, Graphs, Tensors
+from mtp.block.graphs import Graphs, Tensors
 from mtp.block.runner import runner_for
 from mtp.block.saved import CacheEntries
 from mtp.block.weights import BlockWeights
 from mtp.draft.layer_stack import LayerStack
+from mtp.draft.model import DraftSampling
 from mtp.head.draft_weights import DraftWeights
 from mtp.head.layer import undo_norm
 from mtp.head.layer_reader import drafts_eagerly
@@ -93,10 +94,6 @@ def describe_step(head: Head) -> str:
     """Say which code drafts for this head."""
     block = "transformers' decoder layer and " if drafts_eagerly(head.config) else ""
     return f"{block}the {_DESCRIPTIONS[backend_of(head)]} on {head.output.device}"
-
-
-def graphs_for(step: Step, capture: Capture | None) -> Graphs | None:
-    return Graphs(capture, step.cache) if capture and step.fits_a_graph else None
 
 
 class FusedStep:
@@ -189,13 +186,6 @@ class Entries(NamedTuple):
     tokens: Tensor
     hidden: Tensor  # [batch, seq, H]
     positions: Tensor  # -1 at padding
-
-
-class DraftSampling(NamedTuple):
-    k: int
-    temperature: float = 1.0
-    # Takes a depth, and returns the noise [batch, draft vocabulary] of the draw that will judge it.
-    noise: Callable[[int], Tensor] | None = None
 
 
 class Levels:

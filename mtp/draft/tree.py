@@ -1,30 +1,23 @@
-"""Each pass's drafts: the likeliest paths that the head and lookup offer, as many as pay."""
+"""Each pass's drafts: the likeliest paths that the proposers offer, as many as pay."""
 
-import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import compress, zip_longest
-from typing import NamedTuple, Protocol
-
-import torch
-from torch import Tensor
+from itertools import zip_longest
+from typing import TYPE_CHECKING, NamedTuple
 
 from mtp.draft.budget import Budget
-from mtp.draft.calibration import Calibration, Candidate
-from mtp.draft.constraint import Constraint
-from mtp.draft.lookup import Lookup
-from mtp.draft.proposer import Branch, HeadProposer, History
-from mtp.draft.step import DraftSampling
-from mtp.head.module import Head
+from mtp.draft.calibration import Ballot, Candidate
+from mtp.draft.proposer import Branch, Expansion, Proposer, Text
 
-GUESSES = 8  # of the head's, at each node
+if TYPE_CHECKING:
+    from mtp.draft.head import AnyHead
+
 _MAX_DEPTH = 15  # unless a chain's length is given
 _LEVEL_WIDTH = 6
 _BEAM_DEPTHS = (1, 2, 4, 6)  # On a GPU, each is a graph to capture.
-_LEAST_TEMPERATURE = 0.01
 _GOOD_CHANCE, _LEAST_GAIN = 0.8, 0.05
-# What a step of the head adds below a node, in units of its first guess's typical chance: that
+# What a step adds below a node, in units of its first guess's typical chance: that
 # guess, the second, and what can follow from the first.
 _HOPES = (1.3, 0.4, 0.6)
 
@@ -44,38 +37,10 @@ class Node:
 
 
 class Drafting(NamedTuple):
-    head: Head | None
+    head: "AnyHead | None"
     size: int | None = None  # drafts in a pass; None for whatever pays
     branches: bool = True
     lookup: bool = True
-
-
-class Guide(Protocol):
-    """What drafts can know of how a sequence's tokens will be chosen."""
-
-    constraint: Constraint | None
-    temperature: float  # that does roughly what its sampling does, or 0 if that is greedy
-    weight: float  # what an accepted draft is worth, in tokens
-    needs_logits: bool  # for its next token, which may be given
-
-    @property
-    def revocable(self) -> int:
-        """How many of its last tokens may yet be taken back."""
-
-    @property
-    def tokens(self) -> list[int]:
-        """The answer so far."""
-
-    def noise(self, depth: int) -> Tensor:
-        """Return the exponential noise [vocabulary] of the draw that many after the next."""
-
-
-class Text(History, Protocol):
-    lookup: Lookup | None
-    calibration: Calibration
-
-    @property
-    def guide(self) -> Guide: ...
 
 
 class TreeBuilder:
@@ -85,19 +50,19 @@ class TreeBuilder:
         self,
         rows: Mapping[int, Text],
         drafting: Drafting,
-        proposer: HeadProposer | None,
+        proposers: Sequence[Proposer],
         budget: Budget,
     ) -> None:
-        self._rows, self._drafting, self._proposer, self._budget = rows, drafting, proposer, budget
-        self._noise_seconds = 0.0
+        self._rows, self._drafting, self._budget = rows, drafting, budget
+        self._proposers = proposers
 
     def build(self, depths: Mapping[int, int]) -> dict[int, list[Node]]:
         """Return each row's nodes, to no more than its depth: the root, and then parents first."""
         deepest = _MAX_DEPTH if self._drafting.size is None else self._drafting.size
         self._depths = {number: min(depth, deepest) for number, depth in depths.items()}
         roots = [Node(number, (), row.guide.weight) for number, row in self._rows.items()]
-        if self._proposer is not None:
-            self._proposer.forget()
+        for proposer in self._proposers:
+            proposer.start_round()
         drafts: list[Node] = []
         frontier = roots if self._could_pay(roots) else []
         while frontier := [node for node in frontier if len(node.branch) < self._depths[node.row]]:
@@ -135,12 +100,13 @@ class TreeBuilder:
         return [node for nodes in by_row.values() for node in nodes[:size]], worth
 
     def _grow(self, frontier: list[Node], drafts: list[Node]) -> list[Node]:
-        """Return the children of nodes of one depth, having asked the head if that pays."""
+        """Return the children of nodes of one depth, having run the steps that pay."""
         children = {node: self._children(node) for node in frontier}
-        asking = self._reachable(frontier)
-        if asking and self._pays(asking, children, drafts):
-            self._ask(asking)
-            children |= {node: self._children(node) for node in asking}
+        for proposer in self._proposers:
+            asking = self._reachable(proposer, frontier)
+            if asking and self._pays(proposer, asking, children, drafts):
+                self._ask(proposer, asking)
+                children |= {node: self._children(node) for node in asking}
         return [child for some in children.values() for child in some]
 
     def _children(self, node: Node) -> list[Node]:
@@ -152,102 +118,67 @@ class TreeBuilder:
             return []  # A grammar has failed. Choosing a token will tell its own request.
 
     def _weighed_children(self, node: Node) -> list[Node]:
-        row, branch = self._rows[node.row], node.branch
-        lookup, constraint = row.lookup, row.guide.constraint
-        answer = [*row.guide.tokens, *branch] if constraint else []
-        if lookup is not None and not branch:
-            lookup.extend(row.tokens[lookup.length :])
-        if constraint and (forced := constraint.forced(answer)) is not None:
-            return [Node(node.row, (*branch, forced), node.gain, node, "grammar")]
-        guesses = self._proposer.known.get((node.row, branch), ()) if self._proposer else ()
-        matches, hints = (lookup.predict(branch), lookup.hints(branch)) if lookup else ([], [])
-        if constraint:
-            offered = [*{*dict(guesses), *(m.token for m in matches), *(h.token for h in hints)}]
-            allowed = set(compress(offered, constraint.allowed(answer, offered)))
-            # What the head gave to forbidden tokens goes to the rest.
-            left = max(1 - sum(p for token, p in guesses if token not in allowed), 1e-6)
-            guesses = [(token, min(p / left, 1)) for token, p in guesses if token in allowed]
-            matches = [match for match in matches if match.token in allowed]
-            hints = [hint for hint in hints if hint.token in allowed]
-        node.candidates = row.calibration.weigh(guesses, matches, hints, len(branch))
+        text, branch, ballot = self._rows[node.row], node.branch, Ballot()
+        if constraint := text.guide.constraint:
+            answer = [*text.guide.tokens, *branch]
+            ballot.allowed, forced = partial(constraint.allowed, answer), constraint.forced(answer)
+            if forced is not None:
+                return [Node(node.row, (*branch, forced), node.gain, node, "grammar")]
+        for proposer in self._proposers:
+            proposer.propose(node.row, text, branch, ballot)
+        node.candidates = text.calibration.weigh(ballot)
         return [
             Node(node.row, (*branch, token), node.gain * chance, node, source)
-            for chance, token, source, _ in node.candidates[
+            for chance, token, source, *_ in node.candidates[
                 : None if self._drafting.branches else 1
             ]
         ]
 
-    def _reachable(self, frontier: list[Node]) -> list[Node]:
-        """Return the likeliest nodes at which the head could guess, and hasn't."""
-        proposer, counts, nodes = self._proposer, dict.fromkeys(self._rows, 0), []
-        for node in sorted(frontier, key=lambda node: -node.gain) if proposer else ():
-            assert proposer is not None
-            is_open = counts[node.row] < _LEVEL_WIDTH
-            if is_open and (not node.branch or proposer.can_guess(node.row, node.branch)):
+    def _reachable(self, proposer: Proposer, frontier: list[Node]) -> list[Node]:
+        """Return the likeliest nodes below which a step could guess."""
+        counts, nodes = dict.fromkeys(self._rows, 0), []
+        for node in sorted(frontier, key=lambda node: -node.gain) if proposer.step_depth else ():
+            if counts[node.row] < _LEVEL_WIDTH and proposer.can_expand(node.row, node.branch):
                 counts[node.row] += 1
                 nodes.append(node)
         return nodes
 
     def _pays(
-        self, asking: list[Node], children: dict[Node, list[Node]], drafts: list[Node]
+        self,
+        proposer: Proposer,
+        asking: list[Node],
+        children: dict[Node, list[Node]],
+        drafts: list[Node],
     ) -> bool:
-        """Say whether a step of the head is likely to add more to the trees than it costs."""
+        """Say whether a step is likely to add more to the trees than it costs."""
         if self._drafting.size is not None or (not asking[0].branch and self._budget.is_probe_due):
             return True
         known = drafts + [child for some in children.values() for child in some]
+        chance = self._rows[asking[0].row].calibration.typical_chance
+        hopes = *_HOPES, *(_HOPES[0] * chance**depth for depth in range(2, proposer.step_depth))
         hoped = [
-            Node(node.row, (), self._room_for_head(node, children[node]) * hope)
+            Node(node.row, (), self._room_for_step(node, children[node]) * hope)
             for node in asking
-            for hope in _HOPES
+            for hope in hopes
         ]
         return self._worth(known + hoped) - self._worth(known) > self._budget.step_price
 
-    def _room_for_head(self, node: Node, children: list[Node]) -> float:
-        """Where the next token is forced, the head can still find what follows it."""
+    def _room_for_step(self, node: Node, children: list[Node]) -> float:
+        """Where the next token is forced, a step can still find what follows it."""
         first = next((child.gain for child in children if child.source != "grammar"), 0.0)
         return (node.gain - first) * self._rows[node.row].calibration.typical_chance
 
     def _worth(self, drafts: list[Node]) -> float:
         return self._choose(sorted(drafts, key=lambda node: -node.gain))[1]
 
-    def _ask(self, nodes: list[Node]) -> None:
-        proposer, start, steps, depth = self._proposer, time.perf_counter(), 1, len(nodes[0].branch)
-        assert proposer is not None
-        if depth:
-            proposer.descend([(node.row, node.branch) for node in nodes])
-        else:
-            steps = self._beam_depth(nodes) if proposer.guesses_at_once else 1
-            width = _LEVEL_WIDTH if self._drafting.branches else 1
-            rows = {node.row: self._rows[node.row] for node in nodes}
-            proposer.start(
-                rows, self._sampling({n: row.guide for n, row in rows.items()}), steps, width
-            )
-        self._budget.record_step((time.perf_counter() - start - self._noise_seconds) / steps)
-        self._noise_seconds = 0.0
-
-    def _sampling(self, guides: dict[int, Guide]) -> DraftSampling:
-        """Have the head rank tokens as the coming draws will."""
-        temperatures = [guide.temperature for guide in guides.values()]
-        if not any(temperatures):
-            return DraftSampling(GUESSES)
-        hottest = max(temperature or 1 for temperature in temperatures)
-        # Each value is a graph to capture, and its last digits don't matter to a guess.
-        rounded = float(f"{max(hottest, _LEAST_TEMPERATURE):.1e}")
-        return DraftSampling(GUESSES, rounded, partial(self._gumbel_noise, guides, hottest))
-
-    def _gumbel_noise(self, guides: dict[int, Guide], hottest: float, depth: int) -> Tensor:
-        head = self._drafting.head
-        assert head is not None
-        assert self._proposer is not None
-        start, device, token_ids = time.perf_counter(), head.output.device, head.draft_vocab
-        drawn = {n: guide.noise(depth) for n, guide in guides.items() if guide.temperature}
-        self._noise_seconds += time.perf_counter() - start  # The draws need it anyway.
-        noise = torch.stack([*drawn.values()]).to(device)
-        noise = noise if token_ids is None else noise.index_select(1, token_ids)
-        gumbel = noise.new_zeros(self._proposer.batch, noise.shape[1])
-        for number, logs in zip(drawn, noise.clamp_min_(1e-20).log_(), strict=True):
-            torch.mul(logs, -guides[number].temperature / hottest, out=gumbel[number])
-        return gumbel
+    def _ask(self, proposer: Proposer, nodes: list[Node]) -> None:
+        texts, places = (
+            {n.row: self._rows[n.row] for n in nodes},
+            [(n.row, n.branch) for n in nodes],
+        )
+        width = _LEVEL_WIDTH if self._drafting.branches else 1
+        expansion = Expansion(texts, places, width, partial(self._beam_depth, nodes))
+        self._budget.record_step(proposer.expand(expansion))
 
     def _beam_depth(self, roots: list[Node]) -> int:
         """Choose how many steps to run, where that must be settled before the first."""

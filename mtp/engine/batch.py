@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from mtp.draft.proposer import HeadProposer
+from mtp.draft.model import ModelProposer
 from mtp.engine.request import Request
 from mtp.engine.sequence import Sequence
 from mtp.target.interface import Target
@@ -13,7 +13,7 @@ class Batch:
     """A sequence has the same row in the target and in the proposer."""
 
     target: Target
-    proposer: HeadProposer | None
+    proposer: ModelProposer | None
     requests: dict[Request, list[int]] = field(default_factory=dict)  # with their rows
     sequences: dict[int, Sequence] = field(default_factory=dict)  # by row
     highest_row: int = 0  # that it has ever used

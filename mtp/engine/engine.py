@@ -9,6 +9,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from mtp.draft.budget import Budget
+from mtp.draft.lookup import LookupProposer
+from mtp.draft.proposer import Proposer
 from mtp.draft.step import drafting_mode
 from mtp.draft.tree import Drafting, Node, TreeBuilder
 from mtp.engine.batch import Batch
@@ -123,8 +125,10 @@ class Engine:
         budget.start_round(len(depths), beside)
         drafting, rows = self._drafting, {row: batch.sequences[row] for row in depths}
         drafting = drafting if batch.target.takes_trees else drafting._replace(branches=False)
+        proposers: list[Proposer] = [batch.proposer] if batch.proposer else []
+        proposers += [LookupProposer()] * drafting.lookup
         with drafting_mode(self._device):
-            return TreeBuilder(rows, drafting, batch.proposer, budget).build(depths)
+            return TreeBuilder(rows, drafting, proposers, budget).build(depths)
 
     def _verify(self, batch: Batch, trees: Trees, chunks: dict[int, int]) -> list[Request]:
         """Give the sequences their logits, and return the requests that have any."""
@@ -177,7 +181,7 @@ class Engine:
                 if node.candidates:
                     sequence.calibration.learn(node.candidates, token)
             is_scored = path and not (sequence.guide.temperature or sequence.guide.constraint)
-            if guesses := is_scored and batch.proposer and batch.proposer.known.get((row, ())):
+            if guesses := is_scored and batch.proposer and batch.proposer.guesses(row, ()):
                 statistics.guesses += 1
                 statistics.right_guesses += guesses[0][0] == tokens[0]
         batch.target.commit(paths, stale)

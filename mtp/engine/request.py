@@ -6,7 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from mtp.draft.tree import Guide, Node
+from mtp.draft.proposer import Guide
+from mtp.draft.tree import Node
 from mtp.engine.sampler import Sampler, best_tokens
 from mtp.engine.sequence import Sequence
 from mtp.engine.stats import Stats

@@ -25,10 +25,15 @@ class Reuse:
     """
 
     def __init__(
-        self, base: PreTrainedModel, runtime: Runtime, cache: PrefixCache | None, head: object
+        self,
+        base: PreTrainedModel,
+        runtime: Runtime,
+        cache: PrefixCache | None,
+        head: object,
+        taps: tuple[int, ...],
     ) -> None:
-        """`head` stands for the weights that drafting reads."""
-        self._runtime, self._head_weights = runtime, head
+        """`head` stands for the weights that drafting reads, and `taps` for the states."""
+        self._runtime, self._head_weights, self._taps = runtime, head, taps
         self._model: Hashable = cache and fingerprint(base)
         self._cache = cache if self._model else None
         self._longest = min(rope_switches(base).values(), default=None) if cache else None
@@ -40,13 +45,13 @@ class Reuse:
         conversation = self._runtime.conversation(prompt.cache)
         if cache := self._cache_for(prompt, name):
             for sequence in sequences:
-                sequence.prefix = cache.find((self._model, name), sequence.tokens[:-1])
+                sequence.prefix = cache.find((self._model, name, self._taps), sequence.tokens[:-1])
             read = (sequence.prefix for sequence in sequences[:: prompt.copies])
             request.stats.cached_tokens += sum(len(prefix.tokens) for prefix in read if prefix)
         elif conversation and prompt.cached:
             for sequence, padding in zip(sequences, prompt.padding, strict=True):
                 known = max(prompt.cached - padding, 0)
-                prefix = conversation.find(None, sequence.tokens[:known])
+                prefix = conversation.find(self._taps, sequence.tokens[:known])
                 sequence.prefix = prefix if prefix and len(prefix.tokens) == known else None
         if not cache and (name != "fused" or not prompt.cached):
             return prompt
@@ -63,7 +68,7 @@ class Reuse:
             sequence.lookup.rewind(sequence.tokens, len(prefix.tokens))
         if batch.proposer and (saved := self._head_of(prefix)):
             batch.proposer.restore(row, saved)
-            sequence.states_in_head = saved.length
+            sequence.observed = saved.length
 
     def store(self, request: Request, batch: Batch) -> None:
         """Save a request's sequences, whose prompts must have been read, and fill its cache."""
@@ -77,18 +82,18 @@ class Reuse:
         ]
         if cache is not None:
             for prefix in prefixes:
-                cache.store((self._model, target.name), prefix)
+                cache.store((self._model, target.name, self._taps), prefix)
         if filled and prompt.cache is not None:
             target.append_to(prompt.cache, prompt.inputs.shape[1] + request.gained - 1)
             conversation = self._runtime.new_conversation(prompt.cache)
             for prefix in prefixes:
-                conversation.store(None, prefix if has_digits else replace(prefix, base=None))
+                conversation.store(self._taps, prefix if has_digits else replace(prefix, base=None))
 
     def _save(self, batch: Batch, row: int, with_keys: bool) -> Prefix:
         sequence, head = batch.sequences[row], None
-        if batch.proposer and sequence.states_in_head:
+        if batch.proposer and sequence.observed:
             earlier = self._head_of(sequence.prefix) if sequence.prefix else None
-            head = batch.proposer.save(row, sequence.states_in_head, earlier)
+            head = batch.proposer.save(row, sequence.observed, earlier)
         tokens = np.array(sequence.tokens[:-1], np.int64)
         base = batch.target.save(row) if with_keys else None
         states = torch.stack(sequence.states)

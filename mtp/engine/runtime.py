@@ -10,9 +10,9 @@ from transformers import Cache, PreTrainedModel
 from mtp.block.graphs import Capture, GraphPool
 from mtp.draft.budget import Budgets
 from mtp.draft.calibration import Calibration
-from mtp.draft.proposer import HeadProposer
+from mtp.draft.head import AnyHead
+from mtp.draft.model import ModelProposer
 from mtp.engine.prefix_cache import PrefixCache
-from mtp.head.module import Head
 from mtp.target.selection import Targets
 from mtp_kernels.backend import ResolvedBackend
 
@@ -27,7 +27,7 @@ class Statistics:
     def __init__(self) -> None:
         self.greedy, self.sampled = Calibration(), Calibration()
         self.guesses = self.right_guesses = 0  # the head's first, in greedy decoding
-        self.budgets, self.proposers = Budgets(), GraphPool[HeadProposer]()
+        self.budgets, self.proposers = Budgets(), GraphPool[ModelProposer]()
         self._has_warned = False
 
     def review(self, recorded: float) -> None:
@@ -57,7 +57,7 @@ class Runtime:
     ) -> None:
         """The arguments are those of `Targets`."""
         self.targets, self.capture = Targets(path, capture, takes_bf16), capture
-        self._with_heads: WeakKeyDictionary[Head, Statistics] = WeakKeyDictionary()
+        self._with_heads: WeakKeyDictionary[AnyHead, Statistics] = WeakKeyDictionary()
         self._headless = Statistics()
         self._conversations: WeakKeyDictionary[Cache, PrefixCache] = WeakKeyDictionary()
         self._latest: weakref.ref[PrefixCache] | None = None
@@ -66,7 +66,7 @@ class Runtime:
         """Say why the fused target doesn't apply to the base, or return None if it does."""
         return self.targets.obstacle(base)
 
-    def statistics(self, head: Head | None) -> Statistics:
+    def statistics(self, head: AnyHead | None) -> Statistics:
         if head is None:
             return self._headless
         return self._with_heads.get(head) or self._with_heads.setdefault(head, Statistics())

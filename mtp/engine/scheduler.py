@@ -2,14 +2,12 @@
 
 from collections import deque
 from dataclasses import replace
-from typing import Any
 
 from transformers import PreTrainedModel
 
-from mtp.block.graphs import capture_for
+from mtp.draft.head import draft_model
 from mtp.draft.lookup import Lookup
-from mtp.draft.proposer import HeadProposer
-from mtp.draft.step import FusedStep, backend_of
+from mtp.draft.model import ModelProposer
 from mtp.draft.tree import Drafting
 from mtp.engine.batch import Batch
 from mtp.engine.prefix_cache import PrefixCache
@@ -42,9 +40,12 @@ class Scheduler:
     ) -> None:
         self._base, self._drafting, self._targets = base, drafting, runtime.targets
         self._statistics, self._capture = runtime.statistics(drafting.head), runtime.capture
-        self._head = drafting.head if drafting.size != 0 else None
-        self._head_weights = self._head and self._head.draft_weights()
-        self._reuse = Reuse(base, runtime, prefix_cache, self._head_weights)
+        self._head = (
+            None if drafting.head is None or drafting.size == 0 else draft_model(drafting.head)
+        )
+        self._head_weights = self._head and self._head.weights()
+        self._taps = self._head.taps if self._head else ()
+        self._reuse = Reuse(base, runtime, prefix_cache, self._head_weights, self._taps)
         chunks = _CPU_CHUNKS if input_device(base).type == "cpu" else _GPU_CHUNKS
         self.max_sequences, self._chunk = max_sequences, chunks[max_sequences is not None]
         self.waiting: deque[Request] = deque()
@@ -108,10 +109,12 @@ class Scheduler:
             self._reuse.store(request, batch)
         rows = batch.requests.pop(request)
         batch.target.free(rows)
+        if batch.proposer:
+            batch.proposer.free(rows)
         for row in rows:
             del batch.sequences[row]
-        if self._head is not None and self._head.config.acceptance:
-            self._statistics.review(self._head.config.acceptance[0])
+        if self._head is not None and self._head.acceptance:
+            self._statistics.review(self._head.acceptance)
         # A server's stays ready. But many rows hold much memory, and a CPU's are soon made again.
         is_cheap = batch.highest_row > 0 and batch.target.skips_padding
         stays = self.max_sequences and batch.target.name == "fused" and not is_cheap
@@ -131,7 +134,7 @@ class Scheduler:
     def _start(self, request: Request) -> None:
         shared = next((batch for batch in self._batches if batch.target.name == "fused"), None)
         target, request.stats.target_reason = self._targets.open(
-            self._base, request.prompt, request.room, shared.target if shared else None
+            self._base, request.prompt, request.room, shared.target if shared else None, self._taps
         )
         request.stats.target = target.name
         is_shared = shared and target is shared.target
@@ -151,11 +154,11 @@ class Scheduler:
             sequence.lookup = Lookup() if self._drafting.lookup else None
             self._reuse.restore(batch, row)
 
-    def _proposer(self, request: Request) -> HeadProposer | None:
-        if (head := self._head) is None:
+    def _proposer(self, request: Request) -> ModelProposer | None:
+        if self._head is None:
             return None
-        is_unsafe = head.backend == "auto" and self._targets.has_failed
-        path = "torch" if is_unsafe else backend_of(head)
-        key: Any = self._head_weights, path, len(request.prompt.mask)
-        capture = self._capture or capture_for(head.output.device)
-        return self._statistics.proposers.take(key) or HeadProposer(FusedStep(*key), capture, key)
+        settings = len(request.prompt.mask), not self._targets.has_failed, self._capture
+        key = self._head_weights, *settings
+        proposer = self._statistics.proposers.take(key) or self._head.proposer(*settings)
+        proposer.key = key
+        return proposer

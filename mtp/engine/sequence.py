@@ -5,7 +5,8 @@ from torch import Tensor
 
 from mtp.draft.calibration import Calibration
 from mtp.draft.lookup import Lookup
-from mtp.draft.tree import Guide, Node
+from mtp.draft.proposer import Guide
+from mtp.draft.tree import Node
 from mtp.engine.prefix_cache import Prefix
 from mtp.target.interface import ModelOutput
 
@@ -19,9 +20,9 @@ class Sequence:
         self.tokens, self.guide = tokens, guide
         self.lookup: Lookup | None = None
         self.prefix: Prefix | None = None  # that it started from
-        # The base's final states. The last gave the newest token, and so on backwards.
+        # The base's states. The last gave the newest token, and so on backwards.
         self.states: list[Tensor] = []
-        self.states_in_head = 0  # how many of them the head holds, each with the right token
+        self.observed = 0  # how many of them the head holds, each with the right token
         self.is_decoding = False  # from the end of its prompt, until it needs no more passes
         self.tree: list[Node] = []
         self.node: Node | None = None  # of that, whose logits choose the next token
@@ -70,7 +71,7 @@ class Sequence:
             self._stale += max(count - len(self._path), 0)
             del self.tokens[-count:], self.states[-count:], self._path[-count:]
         self.tokens[-1], self.node = last, None
-        self.states_in_head = min(self.states_in_head, len(self.states) - 1)
+        self.observed = min(self.observed, len(self.states) - 1)
         if self.lookup is not None:
             self.lookup.rewind(self.tokens, len(self.tokens) - 1)
 

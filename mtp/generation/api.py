@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
+from mtp.draft.head import AnyHead
 from mtp.draft.tree import Drafting
 from mtp.engine.prefix_cache import PrefixCache
 from mtp.engine.runtime import Runtime
@@ -15,7 +16,6 @@ from mtp.engine.stats import Stats, timing
 from mtp.generation.call import Call, ending_on_failure, settings
 from mtp.generation.inputs import cache_in
 from mtp.generation.withheld import withheld_arguments
-from mtp.head.module import Head
 from mtp.limits import MAX_DRAFT_TOKENS, MAX_TREE_SIZE
 
 Count = int | Literal["auto"]
@@ -35,7 +35,7 @@ class Output:
 
 def generate(
     base: PreTrainedModel,
-    head: Head | None,
+    head: AnyHead | None,
     input_ids: Tensor | None = None,
     num_draft_tokens: Count = "auto",
     lookup: bool = True,
@@ -110,7 +110,7 @@ class Decoder:
 
 
 def decoder(
-    head: Head | None,
+    head: AnyHead | None,
     num_draft_tokens: Count = "auto",
     lookup: bool = True,
     *,
@@ -124,7 +124,7 @@ def decoder(
 
 
 def checked_drafting(
-    head: Head | None,
+    head: AnyHead | None,
     num_draft_tokens: Count = "auto",
     lookup: bool = True,
     tree_size: Count = "auto",
@@ -138,7 +138,7 @@ def checked_drafting(
         raise ValueError(
             "num_draft_tokens asks for a chain and tree_size for a tree; give only one"
         )
-    if not isinstance(head, Head | None):
+    if not isinstance(head, AnyHead | None):
         raise TypeError(f"head must come from mtp.load_head, or be None, got {type(head).__name__}")
     size = next((count for count in (chain, tree) if count != "auto"), None)
     return Drafting(head, size, branches=chain == "auto", lookup=lookup and size != 0)

@@ -12,6 +12,8 @@ from torch import Tensor
 from transformers import PreTrainedModel, StoppingCriteriaList, StopStringCriteria
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
+from mtp.draft.head import check_head
+from mtp.draft.model import DraftModel
 from mtp.draft.tree import Drafting
 from mtp.engine.engine import Engine
 from mtp.engine.prefix_cache import PrefixCache
@@ -22,7 +24,6 @@ from mtp.generation.lockstep import LockStep
 from mtp.generation.obstacles import obstacle, obstacle_before_loop, steady_rope
 from mtp.generation.stock import count_plainly, run_stock_loop
 from mtp.generation.texts import Texts
-from mtp.head.module import Head
 from mtp.target.interface import UndraftableError
 
 # What `generate` hands to its own loops, and keeps from any other.
@@ -96,7 +97,8 @@ class Call:
         generation_config: Any,
         **prepared: Any,
     ) -> Any:
-        _check_head(base, self.drafting.head)
+        if self.drafting.head is not None:
+            check_head(self.drafting.head, base)
         config, streamer = generation_config, self.arguments.get("streamer")
         pad, returns_dict = config._pad_token_tensor, bool(config.return_dict_in_generate)
         text = Texts(input_ids, logits_processor, stopping_criteria, config, pad)
@@ -158,6 +160,8 @@ class Call:
             return why
         text.pause_at = min(start + room, sys.maxsize)
         fills_cache = inputs.cache is not None and (is_cache_seen or text.may_pause)
+        if isinstance(self.drafting.head, DraftModel) and self.drafting.head.taps:
+            states = None  # They are only the final ones.
         request = LockStep(prompt, text, self.stats, fills_cache, states)
         engine = Engine(base, self.drafting, self.prefix_cache, runtime=self.runtime)
         engine.add(request)
@@ -209,19 +213,6 @@ def ending_on_failure(streamer: Any) -> Iterator[None]:
         if streamer is not None:
             streamer.end()
         raise
-
-
-def output_shape(base: PreTrainedModel) -> torch.Size | None:
-    """A wrapped or dynamically quantised output layer shows no matrix."""
-    return getattr(getattr(base.get_output_embeddings(), "weight", None), "shape", None)
-
-
-def _check_head(base: PreTrainedModel, head: Head | None) -> None:
-    if head is not None and (shape := output_shape(base)) and shape != head.output.shape:
-        raise ValueError(
-            f"the head is for a base with output matrix {list(head.output.shape)}, and this one's "
-            f"is {list(shape)}; load a head for it with mtp.load_head(base)"
-        )
 
 
 def _with_stop_strings(

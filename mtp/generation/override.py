@@ -10,14 +10,14 @@ from transformers import PreTrainedModel
 from mtp.checkpoint.gguf.finding import DroppedHeadError
 from mtp.checkpoint.layout import NoHeadError
 from mtp.checkpoint.loading import load_head
+from mtp.draft.head import AnyHead, check_head
+from mtp.draft.model import output_shape
 from mtp.draft.tree import Drafting
 from mtp.engine.prefix_cache import DEFAULT_BYTES, PrefixCache
 from mtp.engine.stats import Stats
-from mtp.errors import CheckpointError
 from mtp.generation.api import Count, checked_drafting
-from mtp.generation.call import Call, ending_on_failure, output_shape, settings
+from mtp.generation.call import Call, ending_on_failure, settings
 from mtp.generation.obstacles import other_method
-from mtp.head.module import Head
 
 # `generate`'s parameters in order, as far as we read any.
 _POSITIONAL = (
@@ -72,9 +72,9 @@ class Handle:
         try:
             if self._source is not None:
                 head = _load(self._base, self._source)
-            elif output_shape(self._base) not in (None, head.output.shape):
-                raise CheckpointError("its vocabulary is of another size")
-        except CheckpointError as error:
+            else:
+                check_head(head, self._base)
+        except ValueError as error:
             warnings.warn(
                 f"The head no longer fits the base, so only lookup drafts: {error}. Call "
                 "mtp.enable with a head that does.",
@@ -94,7 +94,7 @@ class Handle:
 
 def enable(
     base: PreTrainedModel,
-    head: Head | Literal["auto"] | str | os.PathLike[str] | None = "auto",
+    head: AnyHead | Literal["auto"] | str | os.PathLike[str] | None = "auto",
     *,
     num_draft_tokens: Count = "auto",
     lookup: bool = True,
@@ -137,7 +137,7 @@ def is_bundle_hook(generate: object) -> bool:
     return hasattr(getattr(generate, "func", None), "enables_mtp")
 
 
-def _load(base: PreTrainedModel, source: str) -> Head | None:
+def _load(base: PreTrainedModel, source: str) -> AnyHead | None:
     if source != "auto":
         return load_head(base, source)
     try:

@@ -70,10 +70,16 @@ class FusedTarget:
     name: Literal["fused"] = "fused"
     takes_trees, sizes = True, None
 
-    def __init__(self, weights: BaseWeights, path: ResolvedBackend, workspace: Workspace) -> None:
+    def __init__(
+        self,
+        weights: BaseWeights,
+        path: ResolvedBackend,
+        workspace: Workspace,
+        taps: tuple[int, ...] = (),
+    ) -> None:
         self.weights, self.workspace, self._path = weights, workspace, path
         self._cache, self._graphs = workspace.cache, workspace.graphs
-        self._recurrent = workspace.recurrent
+        self._recurrent, self._taps = workspace.recurrent, taps
         self.skips_padding = path == "cpu" and self._graphs is None
         shared = path, weights.embeddings.dtype, self._cache
         self._runner = (
@@ -277,7 +283,7 @@ class FusedTarget:
         wanted = {}
         for row, own in zip(counts, x[0].split(list(counts.values())), strict=True):
             if prompt := self._prompts.get(row):
-                prompt.states.append(rms_norm(own, *self.weights.final_norm))
+                prompt.states.append(self._states(own))
                 prompt.table = prompt.table[len(own) :]
                 prompt.embeds = None if prompt.embeds is None else prompt.embeds[len(own) :]
             if not prompt or not len(prompt.table):
@@ -285,9 +291,7 @@ class FusedTarget:
         outputs = {}
         if given:
             sizes = [counts[row] for row in given]
-            states = rms_norm(
-                torch.cat([wanted.pop(row) for row in given]), *self.weights.final_norm
-            )
+            states = self._states(torch.cat([wanted.pop(row) for row in given]))
             zeros = states.new_zeros(len(states), 1)
             outputs = dict(
                 zip(given, map(ModelOutput, zeros.split(sizes), states.split(sizes)), strict=True)
@@ -329,7 +333,10 @@ class FusedTarget:
         return dict(zip(counts, map(ModelOutput, logits, states), strict=True))
 
     def _layers(self, table: Tensor, first_row: int = 0, embeds: Tensor | None = None) -> Tensor:
-        """Run the table's tokens, or those embeddings, through every block."""
+        """Run the table's tokens, or those embeddings, through every block.
+
+        Returns the tapped layers' inputs and the last layer's result, end to end.
+        """
         ids, slots, positions, indices, verified = table[..., :_SPAN].unbind(2)
         trees = (
             (verified[:, 0], table[..., _COLUMNS:].bool())
@@ -339,16 +346,27 @@ class FusedTarget:
         rows = slice(first_row, None if self._path == "cpu" else first_row + len(table))
 
         def blocks(ops: Ops, x: Tensor) -> Tensors:
-            weights, mixers = self.weights, self._mixers(rows)
+            weights, mixers, tapped = self.weights, self._mixers(rows), {}
             x = ops.embed(x, weights.embeddings, weights.embedding_scale) if embeds is None else x
             for layer, block in enumerate(weights.blocks):
+                if layer in self._taps:
+                    tapped[layer] = ops.keep(x)
                 x = decoder_block(ops, block, mixers[layer], x)
-            return (x,)
+            return (*(tapped[layer] for layer in self._taps), x)
 
         spans = table[:, 0, _SPAN:_COLUMNS] if self._recurrent else None
         metadata = AttentionMetadata(slots, positions, indices, *trees, spans)
         x = ids if embeds is None else embeds
-        return self._runner.run(blocks, embeds is None, (x,), metadata)[0]
+        *tapped, x = self._runner.run(blocks, embeds is None, (x,), metadata)
+        return (
+            torch.cat([torch.cat(tapped, -1) * self.weights.stream_scale, x], -1) if tapped else x
+        )
+
+    def _states(self, x: Tensor, final: Tensor | None = None) -> Tensor:
+        """Turn what the layers gave into a `ModelOutput`'s states."""
+        size = self.weights.embeddings.shape[1]
+        final = rms_norm(x[..., -size:], *self.weights.final_norm) if final is None else final
+        return torch.cat([x[..., :-size], final], -1) if self._taps else final
 
     def _mixers(self, rows: slice) -> dict[int, Mixer]:
         mixers: dict[int, Mixer] = {}
@@ -360,14 +378,15 @@ class FusedTarget:
         return mixers
 
     def _project(self, x: Tensor) -> Tensors:
-        """Return the final states and the logits."""
+        """Return the states and the logits."""
 
         def project(ops: Ops, x: Tensor) -> Tensors:
             return ops.linear(x, self.weights.final_norm, self.weights.output)
 
-        states, logits = self._output_runner.run(project, "logits", (x,))
+        last = x[..., -self.weights.embeddings.shape[1] :] if self._taps else x
+        final, logits = self._output_runner.run(project, "logits", (last,))
         divisor = self.weights.logit_divisor
-        return states, logits if divisor == 1 else logits.div_(divisor)
+        return self._states(x, final), logits if divisor == 1 else logits.div_(divisor)
 
     def _graphed_pass(self, table: Tensor) -> Tensors:
         x = self._layers(table)

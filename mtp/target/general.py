@@ -53,7 +53,12 @@ class GeneralTarget:
     skips_padding = False
 
     def __init__(
-        self, base: PreTrainedModel, prompt: PromptBatch, room: int, abilities: Abilities
+        self,
+        base: PreTrainedModel,
+        prompt: PromptBatch,
+        room: int,
+        abilities: Abilities,
+        taps: tuple[int, ...] = (),
     ) -> None:
         self._prompt, self._dtype, self.takes_trees = prompt, base.dtype, abilities.trees
         self._moves_rows, (batch, length) = abilities.moves_rows, prompt.mask.shape
@@ -66,10 +71,10 @@ class GeneralTarget:
         self.sizes: Sequence[int] | None = None
         if abilities.compiles and prompt.compilation is not None:
             self._capacity = max(prompt.compilation.length, length + room) + _COMPILED_SIZES[-1] + 1
-            self._runner: BaseRunner = CompiledRunner(base, prompt.compilation.call)
+            self._runner: BaseRunner = CompiledRunner(base, prompt.compilation.call, taps)
             self.sizes = _COMPILED_SIZES
         else:
-            self._runner = BaseRunner(base, length + min(room, _RESERVED_NEW_TOKENS))
+            self._runner = BaseRunner(base, length + min(room, _RESERVED_NEW_TOKENS), taps)
         # Inference mode makes small operations cheaper, but must not see weights being repacked.
         is_plain = not getattr(base, "is_quantized", False) and base.device.type != "meta"
         self._mode = torch.inference_mode if is_plain and not self._capacity else nullcontext

@@ -45,7 +45,8 @@ class ModelOutput(NamedTuple):
     """What the base made of one row's tokens."""
 
     logits: Tensor  # [tokens, vocabulary]; for a prompt, of its last token only
-    states: Tensor  # [tokens, H], after the final norm
+    # [tokens, H for each]: the inputs of the target's tapped layers, then the final norm's result
+    states: Tensor
 
 
 class Target(Protocol):

@@ -3,7 +3,8 @@
 import inspect
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -83,12 +84,43 @@ def final_states(model: PreTrainedModel, keep: int) -> Iterator[list[Tensor]]:
         yield seen
 
 
+@contextmanager
+def layer_inputs(model: PreTrainedModel, taps: tuple[int, ...]) -> Iterator[dict[int, Tensor]]:
+    """Collect the inputs of those decoder layers, in this thread's passes."""
+    seen: dict[int, Tensor] = {}
+    caller = threading.get_ident()
+
+    def record(tap: int, _: nn.Module, inputs: tuple[Tensor, ...], named: dict[str, Any]) -> None:
+        if threading.get_ident() == caller:
+            seen[tap] = inputs[0] if inputs else named["hidden_states"]
+
+    with ExitStack() as hooks:
+        for tap in taps:
+            hook = partial(record, tap)
+            hooks.enter_context(
+                _decoder_layers(model)[tap].register_forward_pre_hook(hook, with_kwargs=True)
+            )
+        yield seen
+
+
+def _decoder_layers(model: PreTrainedModel) -> nn.ModuleList:
+    count = model.config.get_text_config().num_hidden_layers
+    for module in model.get_decoder().modules():
+        if isinstance(module, nn.ModuleList) and len(module) >= count:
+            return module
+    raise UndraftableError("the head reads the base's layers, which aren't in a list")
+
+
+def _joined(tapped: list[Tensor], final: Tensor) -> Tensor:
+    return torch.cat([*(state.to(final) for state in tapped), final], -1) if tapped else final
+
+
 class BaseRunner:
     """One run of a base over a growing text, in eager mode."""
 
-    def __init__(self, base: PreTrainedModel, capacity: int) -> None:
+    def __init__(self, base: PreTrainedModel, capacity: int, taps: tuple[int, ...] = ()) -> None:
         """`capacity` is the number of positions to reserve; the cache grows past it if needed."""
-        self._model, self._device = fast_view(base), input_device(base)
+        self._model, self._device, self._taps = fast_view(base), input_device(base), taps
         self._stock, self._cache_name = stock_layers(base), cache_name(base)
         self.capacity, self.cache = capacity, self.new_cache(capacity)
 
@@ -108,11 +140,14 @@ class BaseRunner:
 
         Returns the logits of the last `keep` positions and the hidden states of all of them.
         """
-        with final_states(self._model, keep) as seen:
+        with (
+            final_states(self._model, keep) as seen,
+            layer_inputs(self._model, self._taps) as tapped,
+        ):
             output = self._model(**self._arguments(token_ids, inputs))
         if not seen:
             raise UndraftableError("the base doesn't call its output layer as a module")
-        return output.logits, seen[0]
+        return output.logits, _joined([tapped[tap] for tap in self._taps], seen[0])
 
     def cut(self, length: int) -> None:
         """Forget all but the first `length` positions."""
@@ -130,8 +165,10 @@ class BaseRunner:
 class CompiledRunner(BaseRunner):
     """Reads the prompt eagerly, and then runs passes of fixed shapes through a compiled call."""
 
-    def __init__(self, base: PreTrainedModel, call: Callable[..., Any]) -> None:
-        super().__init__(base, 0)
+    def __init__(
+        self, base: PreTrainedModel, call: Callable[..., Any], taps: tuple[int, ...]
+    ) -> None:
+        super().__init__(base, 0, taps)
         self._call = call
         self._start: Tensor | None = None
 
@@ -153,7 +190,8 @@ class CompiledRunner(BaseRunner):
             return super().forward(token_ids, keep, **inputs)
         # A hook of ours would break the graph. transformers' own are made to be traced.
         output = self._call(**self._arguments(token_ids, inputs), output_hidden_states=True)
-        return output.logits, output.hidden_states[-1]
+        states = output.hidden_states
+        return output.logits, _joined([states[tap] for tap in self._taps], states[-1])
 
     def cut(self, length: int) -> None:
         assert self._start is not None

@@ -67,11 +67,17 @@ class Targets:
         return None
 
     def open(
-        self, base: PreTrainedModel, prompt: PromptBatch, room: int, shared: Target | None = None
+        self,
+        base: PreTrainedModel,
+        prompt: PromptBatch,
+        room: int,
+        shared: Target | None = None,
+        taps: tuple[int, ...] = (),
     ) -> tuple[Target, str]:
         """Return a target to add the prompts to, and if it is the general one, the reason.
 
-        That is `shared` if it takes them. Raises `UndraftableError` if neither target would give
+        That is `shared` if it takes them. `taps` are layers whose inputs it is to give too.
+        Raises `UndraftableError` if neither target would give
         plain decoding's logits.
         """
         try:
@@ -84,12 +90,12 @@ class Targets:
             self._graphs.take(None)
             prompt = prompt if takes_positions(base) else replace(prompt, positions=None)
             abilities = self._verdicts.abilities(base, prompt)
-            return GeneralTarget(base, prompt, room, abilities), str(error)
+            return GeneralTarget(base, prompt, room, abilities, taps), str(error)
         assert prompt.positions is not None
         rope, batch = fusion.weights.rope(int(prompt.positions.max())), len(prompt.mask)
-        key = (fusion.identity, batch, tuple(rope.frequencies.tolist()), rope.scale)
+        key = (fusion.identity, batch, tuple(rope.frequencies.tolist()), rope.scale, taps)
         workspace = self._graphs.take(key) or self._workspace(key, fusion, rope, batch)
-        return FusedTarget(fusion.weights, fusion.path, workspace), ""
+        return FusedTarget(fusion.weights, fusion.path, workspace, taps), ""
 
     def close(self, target: Target) -> None:
         """Keep the graphs of a target that has ended well, for the next."""

@@ -32,6 +32,7 @@ class BaseWeights:
     final_norm: Norm
     output: Weight
     embedding_scale: float
+    stream_scale: float  # from our residual stream to the base's
     logit_divisor: float
     rotary: Any  # the base's module
     head_dim: int
@@ -130,6 +131,7 @@ def _read(base: Any, gains: Gains, takes_bf16: bool) -> BaseWeights:
         reader.norm(model.norm),
         reader.weight(base.lm_head),
         embedding_scale,
+        multiplier,
         logit_divisor,
         code.expect(model.rotary_emb, f"{family.text}RotaryEmbedding"),
         attention.head_dim,

@@ -23,7 +23,7 @@ def captures(monkeypatch):
         functions.append(function)
         return tiny.replaying_capture(function, device)
 
-    monkeypatch.setattr("mtp.draft.drafter.capture_for", lambda _: capture)
+    monkeypatch.setattr("mtp.draft.head.capture_for", lambda _: capture)
     return functions
 
 

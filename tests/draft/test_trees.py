@@ -7,8 +7,8 @@ import torch
 from torch.testing import assert_close
 
 import mtp
-from mtp.draft.proposer import HeadProposer
 from mtp.draft.step import DraftSampling, FusedStep
+from mtp.draft.stepwise import StepProposer
 from tests import bases, reference, tiny
 
 PROMPT = tiny.random_ids(1, 9)
@@ -30,11 +30,11 @@ def test_guesses_at_every_node_match_the_reference(tmp_path, way, request):
     _, head, tensors = tiny.ernie_with_head(tmp_path)
     texts = [(tiny.random_ids(n, seed=n), tiny.random_hidden(n, seed=n)) for n in (3, 8)]
     rows = {
-        row: SimpleNamespace(tokens=tokens.tolist(), states=[*hidden.to(device)], states_in_head=0)
+        row: SimpleNamespace(tokens=tokens.tolist(), states=[*hidden.to(device)], observed=0)
         for row, (tokens, hidden) in zip((0, 2), texts, strict=True)
     }  # A row between them is free.
     step = FusedStep(head.to(device).draft_weights(), "torch" if way == "graphs" else way, 1)
-    proposer = HeadProposer(step, tiny.replaying_capture if way == "graphs" else None)
+    proposer = StepProposer(step, tiny.replaying_capture if way == "graphs" else None)
     with torch.inference_mode():
         proposer.start(rows, DraftSampling(3), 4, 2)
         for depth, widths in enumerate([] if way == "graphs" else [(1, 1), (3, 1), (2, 3)]):

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from transformers import DynamicCache, StaticCache
 
 from mtp.draft.lookup import Lookup
-from mtp.draft.proposer import HeadProposer
+from mtp.draft.stepwise import StepProposer
 from mtp.engine.runtime import Runtime
 from mtp.target.fused import FusedTarget
 from mtp.train.start import new_head
@@ -27,9 +27,9 @@ class Work:
         self.reset()
         self._spy(patch, Lookup, "extend", lambda a, _: self._add("indexed", len(a[1])))
         self._spy(
-            patch, HeadProposer, "_unread_entries", lambda _, e: self._add("head", e[0].shape[1])
+            patch, StepProposer, "_unread_entries", lambda _, e: self._add("head", e[0].shape[1])
         )
-        self._spy(patch, HeadProposer, "start", lambda a, _: self.guesses.append(a[0].known[0, ()]))
+        self._spy(patch, StepProposer, "start", lambda a, _: self.guesses.append(a[0].known[0, ()]))
 
     def reset(self):
         self.counts, self.guesses = dict.fromkeys(("indexed", "head"), 0), []

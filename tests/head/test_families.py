@@ -211,7 +211,7 @@ def test_only_a_block_that_never_waits_for_the_device_is_captured(checkpoints, m
         captured.append(function)
         return tiny.replaying_capture(function, device)
 
-    monkeypatch.setattr("mtp.draft.drafter.capture_for", lambda _: capture)
+    monkeypatch.setattr("mtp.draft.head.capture_for", lambda _: capture)
     cases = ("GLM-4.5", "torch", 0), ("DeepSeek-V3", "cpu", 0), ("Qwen3.5", "torch", 1)
     for family, backend, graphs in (*cases, ("GLM-4.5", "cpu", 2)):
         saved = checkpoints[family]

@@ -54,6 +54,11 @@ class Recorder:
         self._steps.append(norm_step(self._operands, x, norm, out))
         return out
 
+    def keep(self, x: Tensor) -> Tensor:
+        out = torch.empty_like(x)
+        self._steps.append(norm_step(self._operands, x, Norm(), out))
+        return out
+
     def linear(self, x: Tensor, norm: Norm, weight: Weight) -> tuple[Tensor, Tensor]:
         out = self._buffer("product", weight.outputs)
         self._steps += linear_steps(self._operands, Source([(x, norm)]), weight, out)
