@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Run the whole round and training steps at a 7B shape, the GPU tests, the benchmarks and a tile
-# sweep, on random weights, in under 10 minutes. Then run the round at ERNIE-21B's shape, which
-# needs 50 GB and compiles for up to 10 minutes more. --only NAME runs one step, such as `moe`.
+# sweep, on random weights, in under 10 minutes. Then run the round at ERNIE-4.5-21B-A3B's shape, on
+# the fused target beside compiled transformers. That needs 50 GB, and transformers compiles for up
+# to 10 minutes more. --only NAME runs one step, such as `moe`.
 #
 #     bench/gpu.sh [--rehearse] [--only NAME] [FOLDER]
 #

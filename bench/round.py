@@ -1,7 +1,6 @@
 """The whole round on random weights with a planted acceptance rate, beside transformers.
 
 Speeds are of one greedy text, after its first token. Each line is printed once it is known.
-A mixture of experts runs on the general target, with a static cache and compiled passes.
 """
 
 import argparse
@@ -11,15 +10,13 @@ import sys
 from typing import NamedTuple
 
 import torch
-from transformers import CompileConfig
 
 from bench import hardware
 from bench.peaks import peak_bytes, reset_peak
 from bench.planted import SHAPES, planted_base, planted_head
-from mtp.block.families import family_of
 from mtp.cli.options import at_least
 from mtp.evaluate.compiled import with_compilation
-from mtp.evaluate.methods import Method, with_head, with_transformers
+from mtp.evaluate.methods import with_head, with_transformers
 from mtp.evaluate.names import MethodName
 from mtp.model.placement import chosen_device
 
@@ -35,35 +32,27 @@ class Figures(NamedTuple):
     target: str
 
 
-def check(name, trial, text, target):
+def check(name, trial, text):
     stats = trial.stats
     if trial.texts != [text]:
         raise ValueError(f"{name} didn't write the planted text")
-    if stats and (stats["target"] != target or stats["plain_reason"]):
+    if stats and (stats["target"] != "fused" or stats["plain_reason"]):
         reason = stats["plain_reason"] or stats["target_reason"]
-        raise ValueError(f"the {target} target didn't run, as {reason}")
+        raise ValueError(f"the fused target didn't run, as {reason}")
 
 
-def compiled_passes(method):
-    """Give our method the options that make plain decoding compile, on any device."""
-    config = CompileConfig(fullgraph=True)
-    config._compile_all_devices = True
-    more = {"cache_implementation": "static", "compile_config": config}
-    return Method(method.name, lambda rows, options: method.decode(rows, options | more))
-
-
-def measure(method, warm_ups, prompt, text, repeats, device, target):
+def measure(method, warm_ups, prompt, text, repeats, device):
     """`warm_ups` are lengths. They count for the peak, but not for the speed."""
     gc.collect()
     reset_peak(device)
     trials = []
     for count in (*warm_ups, *[len(text)] * repeats):
         trials.append(method.decode([prompt], {"max_new_tokens": count, "do_sample": False}))
-        check(method.name, trials[-1], text[:count], target)
+        check(method.name, trials[-1], text[:count])
     tokens = len(text) - 1
     runs = [(t.seconds - t.first_token_seconds, t.passes - 1) for t in trials[-repeats:]]
     seconds, rounds = statistics.median_low(runs)
-    target = target if trials[-1].stats else "-"
+    target = "fused" if trials[-1].stats else "-"
     return Figures(tokens / seconds, seconds / rounds, tokens / rounds, peak_bytes(device), target)
 
 
@@ -89,29 +78,22 @@ def run(arguments):
         flush=True,
     )
 
-    target = "fused" if family_of(base.config.model_type) else "general"
-
     def figures(method, warm_ups):
-        return measure(method, warm_ups, prompt, text, arguments.repeats, device, target)
-
-    def with_ours(name, head):
-        method = with_head(name, base, head)
-        return method if target == "fused" or arguments.no_compiled else compiled_passes(method)
+        return measure(method, warm_ups, prompt, text, arguments.repeats, device)
 
     # First, so that its peak holds nothing of ours.
     briefly = [min(PEER_WARM_UP_TOKENS, len(text))]
     eager = figures(with_transformers(MethodName("plain"), base), briefly)
     head = planted_head(base, start, length, arguments.acceptance)
     # Without lookup, which would learn to count from the base's answers to rejected drafts.
-    ours = figures(with_ours(MethodName("head"), head), [len(text)] * OUR_WARM_UPS)
+    ours = figures(with_head(MethodName("head"), base, head), [len(text)] * OUR_WARM_UPS)
     print("| Method | Tokens/s | ms per round | Tokens per pass | Ours over it ", end="")
     print("| Peak MB | Target |\n|---|---|---|---|---|---|---|")
     show("Ours", ours, ours)
     show("Eager transformers", eager, ours)
     del head
-    if target == "fused":  # Otherwise that is the next line's work.
-        alone = figures(with_ours(MethodName("ours", (0,)), None), [len(text)])
-        show("Ours without drafts", alone, ours)
+    alone = figures(with_head(MethodName("ours", (0,)), base, None), [len(text)])
+    show("Ours without drafts", alone, ours)
     if not arguments.no_compiled:
         compiled = figures(with_compilation(MethodName("compiled"), base), [len(text)])
         show("Compiled transformers", compiled, ours)
@@ -135,7 +117,7 @@ def main(words=None):
     add("--prompt-tokens", type=at_least(1), default=256, help="the prompt's length")
     add("--max-new-tokens", type=at_least(2), default=128, help="the text's length")
     add("--repeats", type=at_least(1), default=3, help="timed texts for each method")
-    add("--no-compiled", action="store_true", help="compile neither the peer nor our passes")
+    add("--no-compiled", action="store_true", help="leave out compiled transformers")
     try:
         run(parser.parse_args(words))
     except ValueError as error:

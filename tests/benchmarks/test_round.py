@@ -48,13 +48,13 @@ def test_a_text_must_fit_the_vocabulary():
         benchmark.main([*TINY, "--prompt-tokens", "600"])
 
 
-def test_a_mixture_of_experts_runs_compiled_on_the_general_target(capsys, monkeypatch):
+def test_a_mixture_of_experts_runs_fused_beside_compiled_transformers(capsys, monkeypatch):
     compiled = []
     monkeypatch.setattr(
         "torch.compile", lambda call, **_: lambda **k: compiled.append(1) or call(**k)
     )
     benchmark.main([word for word in TINY if word != "--no-compiled"] + ["--shape", "tiny-moe"])
-    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[-3:]]
-    assert [row[0] for row in rows] == ["| Ours", "| Eager transformers", "| Compiled transformers"]
-    assert rows[0][-1] == "general |"
-    assert len(compiled) > 2 * 12  # The peer's passes are fewer than that.
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[-4:]]
+    assert [row[-1] for row in rows] == ["fused |", "- |", "fused |", "- |"]
+    assert rows[-1][0] == "| Compiled transformers"
+    assert compiled
