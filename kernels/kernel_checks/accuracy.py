@@ -27,6 +27,7 @@ _LEFT_OUT = dict.fromkeys(
     (
         "bias", "key_weight", "value_weight", "up_weight", "key_bias", "value_bias", "up_bias",
         "query_gain", "key_gain", "slots", "window", "verified", "mask", "int8_inputs",
+        "is_gated", "scale",
     )
 )  # fmt: skip
 
@@ -87,6 +88,7 @@ def _norm_qkv_rope(a: SimpleNamespace) -> list[Tensor]:
     _, kv_heads, capacity, size = a.key_cache.shape
     qkv = _linear(_norm(a.x, a.gain, a.eps), a).unflatten(-1, (-1, size))
     q, k, v = qkv.split([qkv.shape[2] - 2 * kv_heads, kv_heads, kv_heads], 2)
+    gates = q[:, :, 1::2].clone()
     q, k = _norm(q, a.query_gain, a.eps), _norm(k, a.key_gain, a.eps)
     last = capacity - 1 if a.slots is None else len(a.cos_sin) - 1
     cos, sin = a.cos_sin[a.positions.clamp(0, last), None].to(q.dtype).chunk(2, -1)
@@ -98,6 +100,8 @@ def _norm_qkv_rope(a: SimpleNamespace) -> list[Tensor]:
             x[..., left] * cos - x[..., right] * sin,
             x[..., left] * sin + x[..., right] * cos,
         )
+    if a.is_gated:
+        q[:, :, 1::2] = gates
     return [q, k[_written(a)], v[_written(a)]]
 
 
@@ -116,14 +120,15 @@ def _seen_slots(a: SimpleNamespace, sequence: int, token: int) -> list[int]:
 
 
 def _cache_attention(a: SimpleNamespace) -> list[Tensor]:
-    out = torch.zeros_like(a.q)
+    queries = a.q[:, :, ::2] if a.is_gated else a.q
+    out = torch.zeros_like(queries)
     for sequence, token in itertools.product(*map(range, a.positions.shape)):
         if slots := _seen_slots(a, sequence, token):
             keys, values = a.key_cache[sequence][:, slots], a.value_cache[sequence][:, slots]
-            q = a.q[sequence, token].unflatten(0, (len(keys), -1))
-            weights = (q @ keys.mT * q.shape[-1] ** -0.5).softmax(-1)
+            q = queries[sequence, token].unflatten(0, (len(keys), -1))
+            weights = (q @ keys.mT * (a.scale or q.shape[-1] ** -0.5)).softmax(-1)
             out[sequence, token] = (weights @ values).flatten(0, 1)
-    return [out.flatten(2)]
+    return [(out * a.q[:, :, 1::2].sigmoid() if a.is_gated else out).flatten(2)]
 
 
 def _norm_gate(a: SimpleNamespace) -> list[Tensor]:
@@ -170,7 +175,7 @@ _PLAIN: dict[str, Callable[[SimpleNamespace], list[Tensor]]] = {
 }
 
 
-def _assert_near(result: Tensor, unfused: Tensor, exact: Tensor, ratio: float) -> None:
+def assert_near(result: Tensor, unfused: Tensor, exact: Tensor, ratio: float) -> None:
     assert (result.shape, result.dtype) == (unfused.shape, unfused.dtype)
     error, baseline = ((x.double() - exact).norm().item() for x in (result, unfused))
     # Over a handful of values, unfused torch may round well by chance.
@@ -245,7 +250,7 @@ def assert_accurate(
         slots = (sequence, slice(None), _slots(given)[sequence, token])
         results = [result, given.key_cache[slots], given.value_cache[slots]]
     for tensors in zip(results, unfused, exact, strict=True):
-        _assert_near(*tensors, ratio)
+        assert_near(*tensors, ratio)
 
 
 def check(example: Example, backend: Backend) -> None:

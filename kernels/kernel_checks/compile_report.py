@@ -15,7 +15,16 @@ from subprocess import PIPE
 import torch
 
 from kernel_checks.compile_without_gpu import SHARED_LIMITS, TARGETS, Report, compile_without_gpu
-from kernel_checks.examples import BASE_SHAPES, GATED_SHAPES, SHAPES, STAGES, Shape, make_example
+from kernel_checks.examples import (
+    BASE_SHAPES,
+    GATED_SHAPES,
+    HYBRID_SHAPES,
+    SHAPES,
+    STAGES,
+    Shape,
+    make_example,
+)
+from kernel_checks.layers import LAYER_STAGES, make_call
 from kernel_checks.random_weights import EVERY_FORMAT
 from mtp_kernels.formats import Format
 
@@ -38,7 +47,7 @@ class Case:
 
 def compile_case(case: Case) -> list[Report]:
     """Compile each launch of a case, in this process, which must not be interpreting."""
-    example = make_example(
+    example = (make_call if case.stage in LAYER_STAGES else make_example)(
         case.stage,
         case.shape,
         tokens=case.rows,
@@ -50,7 +59,7 @@ def compile_case(case: Case) -> list[Report]:
         tree=case.tree,
     )
     with compile_without_gpu(case.target) as reports:
-        example.launch(case.tiles)
+        example.launch(case.tiles) if case.tiles else example.launch()
     return reports
 
 
@@ -98,11 +107,13 @@ def faults(target: str, report: Report) -> list[str]:
 
 
 def main() -> int:
-    shapes = SHAPES | BASE_SHAPES | GATED_SHAPES
+    shapes = SHAPES | BASE_SHAPES | GATED_SHAPES | HYBRID_SHAPES
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--targets", nargs="+", choices=TARGETS, default=["sm90"])
     parser.add_argument("--shapes", nargs="+", choices=shapes, default=["ernie-21b"])
-    parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES))
+    parser.add_argument(
+        "--stages", nargs="+", choices=[*STAGES, *LAYER_STAGES], default=list(STAGES)
+    )
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 16])
     dtypes = ("bfloat16", "float16", "float32")
     parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=["bfloat16"])

@@ -33,11 +33,16 @@ class Shape:
     window: int | None = None
     rotary_dim: int | None = None  # if RoPE turns only a part of each head
     wide_gains: bool = False  # in fp32, whatever the activations' dtype
+    # As a base runs them, "qkv" and "attention" carry gates beside the queries, and "gate" has one
+    # row for a shared expert. Only `launch` takes those.
+    is_gated: bool = False
+    experts: tuple[int, int, int] | None = None  # their number, a row's, and each one's width
+    delta: tuple[int, int, int, int] | None = None  # the first fields of `DeltaRule`
 
 
 SHAPES = {
     "smollm2-135m": Shape(576, 9, 3, 64, 1536, 49152),
-    "ernie-21b": Shape(2560, 20, 4, 128, 12288, 103424),
+    "ernie-21b": Shape(2560, 20, 4, 128, 12288, 103424, experts=(64, 6, 1536)),
     "ernie-300b": Shape(8192, 64, 8, 128, 28672, 103424),
 }
 BASE_SHAPES = {
@@ -55,6 +60,12 @@ GATED_SHAPES = {
         rotary_dim=64,
         wide_gains=True,
     ),
+}
+_HYBRID: dict[str, Any] = {"separate": True, "head_norms": True, "rotary_dim": 64}
+_HYBRID |= {"wide_gains": True, "is_gated": True, "delta": (16, 2, 128, 128)}
+HYBRID_SHAPES = {
+    "qwen3.5-4b": Shape(2560, 16, 4, 256, 9216, 248320, **_HYBRID),
+    "qwen3-next": Shape(2048, 16, 2, 256, 512, 151936, **_HYBRID, experts=(512, 10, 512)),
 }
 
 # stage -> its operation, and that one's module in triton_ops
@@ -181,6 +192,8 @@ def make_example(
     hidden, width = shape.hidden, shape.heads * shape.head_dim
     if int8 and format is not None:
         raise ValueError("give int8 or a format, not both")
+    gating = {"is_gated": True} if shape.is_gated else {}
+    heads = shape.heads * (1 + shape.is_gated)  # with those of gates
     formats = enumerate(itertools.cycle(format if isinstance(format, Sequence) else [format]))
 
     def normal(*size: int) -> Tensor:
@@ -256,18 +269,20 @@ def make_example(
             turned = shape.rotary_dim or shape.head_dim
             frequencies = 5e5 ** (count(0, turned // 2) * -2 / turned)
             angles = count(0, capacity)[:, None] * frequencies
-            arguments = stack((width, kv_width, kv_width), options or shape.qkv_bias)
-            arguments |= cache() | trees("positions", "slots")
+            rows = heads * shape.head_dim, kv_width, kv_width
+            arguments = stack(rows, options or shape.qkv_bias)
+            arguments |= cache() | trees("positions", "slots") | gating
             arguments["cos_sin"] = torch.cat((angles.cos(), angles.sin()), -1)
             arguments["interleaved"] = not (options or shape.separate)
             if shape.head_norms:
                 arguments |= {"query_gain": gain(shape.head_dim), "key_gain": gain(shape.head_dim)}
         case "attention":
-            arguments = {"q": normal(batch, tokens, shape.heads, shape.head_dim), **cache()}
+            arguments = {"q": normal(batch, tokens, heads, shape.head_dim), **cache(), **gating}
             arguments |= {"window": shape.window, **trees("positions", "verified", "mask")}
         case "gate":
+            width, outputs = (shape.intermediate, 1) if shape.is_gated else (width, width)
             values = normal(batch, tokens, width)
-            arguments = normed(width) | {"values": values, "bias": bias(width)}
+            arguments = normed(outputs) | {"values": values, "bias": bias(outputs)}
         case "output" | "down":
             inputs = width if stage == "output" else shape.intermediate
             arguments = {

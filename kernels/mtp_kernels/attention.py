@@ -63,18 +63,16 @@ def run(
         from mtp_kernels.cpu_ops import calls
 
         return calls.attention(q, caches, scoring, metadata)
-    if scoring.is_gated:
-        q, gates = q.unflatten(2, (-1, 2)).unbind(3)
-        seen = run(path, q, caches, scoring._replace(is_gated=False), metadata)
-        return seen * gates.flatten(2).sigmoid()
-    window, scale, _ = scoring
-    q = q if scale is None else q * (scale * q.shape[3] ** 0.5)
-    tensors = q, *caches, metadata.indices, metadata.verified, metadata.mask
+    tensors = *caches, metadata.indices, metadata.verified, metadata.mask
     if path == "torch":
-        return _reference(*tensors, window)
+        window, scale, is_gated = scoring
+        queries = q[:, :, :: 1 + is_gated]
+        queries = queries if scale is None else queries * (scale * q.shape[3] ** 0.5)
+        seen = _reference(queries, *tensors, window)
+        return seen * q[:, :, 1::2].flatten(2).sigmoid() if is_gated else seen
     from mtp_kernels.triton_ops.attention import operation
 
-    out: Tensor = operation(*tensors, window)
+    out: Tensor = operation(q, *tensors, *scoring)
     return out
 
 

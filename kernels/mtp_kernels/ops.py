@@ -113,6 +113,10 @@ class EagerOps:
         return attention.run(self._path, q, caches, scoring, self._placed())
 
     def project(self, x: Tensor, norm: Norm, weights: Sequence[Weight]) -> Tensor:
+        if self._path == "triton":
+            from mtp_kernels.triton_ops.stack import products
+
+            return products(x, norm, weights)
         return torch.cat([self.linear(x, norm, weight)[1] for weight in weights], -1)
 
     def delta(self, features: Tensor, rule: DeltaRule, cache: DeltaCache) -> Tensor:

@@ -118,7 +118,7 @@ def run(
     out: Tensor = operation(
         x, norm.gain, *by_kind(weights), rotation.query_gain, rotation.key_gain,
         metadata.positions, metadata.slots, rotation.cos_sin, *caches,
-        norm.eps, rotation.interleaved,
+        norm.eps, rotation.interleaved, rotation.is_gated,
     )  # fmt: skip
     return out
 

@@ -10,7 +10,7 @@ pytest.importorskip("triton")
 
 from kernel_checks.compile_report import Case, compiler, faults
 from kernel_checks.compile_without_gpu import TARGETS
-from kernel_checks.examples import BASE_SHAPES, GATED_SHAPES, SHAPES, STAGES, Shape
+from kernel_checks.examples import BASE_SHAPES, GATED_SHAPES, HYBRID_SHAPES, SHAPES, STAGES, Shape
 from mtp_kernels.formats import FORMATS
 from mtp_kernels.triton_ops.tiles import Tiles
 
@@ -23,6 +23,7 @@ STREAMING = {
     "qkv_rope_kernel",
     "qkv_product_kernel",
     "mixed_product_kernel",
+    "expert_product_kernel",
     "gate_kernel",
     "norm_linear_kernel",
     "attention_kernel",
@@ -93,6 +94,30 @@ def test_quantised_weights_on_every_target(target, compile_cases):
         Case(target, "logits", qwen3, 2048, format=e),
     ]
     check(compile_cases, cases)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+def test_experts_and_gated_delta_layers_on_every_target(target, compile_cases):
+    """Each target takes another of the less common cases."""
+    dense, sparse = HYBRID_SHAPES["qwen3.5-4b"], HYBRID_SHAPES["qwen3-next"]
+    mix = tuple(FORMATS[name] for name in ("Q4_K", "Q4_K", "Q6_K"))
+    common = [
+        Case(target, "route", ERNIE, 1, options=True),
+        Case(target, "experts", ERNIE, 1, options=True),
+        Case(target, "experts", sparse, 8),
+        Case(target, "experts", ERNIE, 2048, options=True),
+        Case(target, "delta", dense, 8, tree=True),
+        Case(target, "attention", dense, 8, tree=True),
+    ]
+    others = {
+        "sm80": [("experts", ERNIE, 1, mix), ("gate", sparse, 8, None)],
+        "sm89": [("experts", ERNIE, 2048, mix), ("route", sparse, 512, None)],
+        "sm90": [("delta", dense, 2048, None), ("project", dense, 8, None)],
+        "sm100": [("experts", ERNIE, 8, mix), ("qkv", dense, 8, None)],
+        "gfx942": [("experts", ERNIE, 2048, mix), ("project", dense, 1, None)],
+    }[target]
+    check(compile_cases, common + [Case(target, *sizes, format=own) for *sizes, own in others])
 
 
 def test_the_size_of_a_tree_causes_no_compilation(compile_cases):

@@ -118,10 +118,16 @@ def test_each_node_has_its_own_paths_logits(family, seed, way):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", bases.FUSED_FAMILIES)
+@pytest.mark.parametrize(
+    "family", ["llama", "mistral", "qwen2", "qwen3", "ernie4_5", "granitemoe", "qwen3_next"]
+)
 def test_the_same_on_the_triton_kernels(family, triton_device):
+    """These have every operation among them. The interpreter is slow, so the last two are small."""
+    small = {"hidden_size": 24, "intermediate_size": 12, "num_hidden_layers": 1}
+    hybrid = small | bases.QWEN_HYBRID | {"num_hidden_layers": 2, "num_experts": 4}
+    sizes = {"granitemoe": small, "qwen3_next": hybrid}.get(family, {})
     targets = Targets("triton", tiny.replaying_capture if triton_device == "cpu" else None)
-    base = bases.random_base(family, 1).to(triton_device)
+    base = bases.random_base(family, 1, **sizes).to(triton_device)
     follow_random_trees(
         base, targets, "fused", 1, rounds=2 if triton_device == "cpu" else 8, most=4
     )

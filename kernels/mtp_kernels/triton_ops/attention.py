@@ -13,23 +13,18 @@ import triton.language as tl
 from torch import Tensor
 
 from mtp_kernels.triton_ops.layout import (
+    TREE_PARAMETERS,
     cache_arguments,
     token_arguments,
     token_parameters,
+    tree_arguments,
     unit_stride,
 )
 from mtp_kernels.triton_ops.runtime import COMPILER_OPTIONS, launching_on, register_option
 from mtp_kernels.triton_ops.tiles import AttentionTiles, choose_attention_tiles
 
 # These change from call to call, and their alignment must not cause a new compilation.
-_TREE = [
-    "verified_ptr",
-    "verified_stride",
-    *token_parameters("mask"),
-    "mask_draft_stride",
-    "drafts",
-]
-_CHANGING = [*token_parameters("positions"), *_TREE, "tokens", "window"]
+_CHANGING = [*token_parameters("positions"), *TREE_PARAMETERS, "tokens", "window"]
 
 
 @triton.jit
@@ -49,6 +44,7 @@ def _attend_block(q, keys_ptr, values_ptr, live, seen, log2_scale, best, mass, o
 @triton.jit(do_not_specialize=_CHANGING)
 def attention_kernel(
     q_ptr,
+    gates_ptr,
     keys_ptr,
     values_ptr,
     positions_ptr,
@@ -85,7 +81,10 @@ def attention_kernel(
     BLOCK_S: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ):
-    """Store one split's attention in out [B, S, heads, splits, D], and log2 of its mass."""
+    """Store one split's attention in out [B, S, heads, splits, D], and log2 of its mass.
+
+    Any gates have the queries' strides. They scale each split, and so the splits' average.
+    """
     split, splits = tl.program_id(1), tl.num_programs(1)
     query_tiles = tl.cdiv(tokens * GROUP, BLOCK_Q)
     context = (tl.program_id(0) // query_tiles).to(tl.int64)
@@ -98,8 +97,8 @@ def attention_kernel(
 
     positions_ptr += batch * positions_batch_stride
     positions = tl.load(positions_ptr + token * positions_token_stride, query_mask, -1)
-    q_rows = q_ptr + batch * q_batch_stride + token * q_token_stride + head * q_head_stride
-    q = tl.load(q_rows[:, None] + dims, mask, 0.0)
+    q_rows = (batch * q_batch_stride + token * q_token_stride + head * q_head_stride)[:, None]
+    q = tl.load(q_ptr + q_rows + dims, mask, 0.0)
 
     # Outside the tree, a query sees the slots from its start up to, but not including, its end.
     ends = tl.minimum(positions, capacity - 1) + 1
@@ -154,6 +153,8 @@ def attention_kernel(
                 used[:, None] & dim_mask, allowed, log2_scale, best, mass, out,
             )  # fmt: skip
 
+    if gates_ptr is not None:
+        out *= tl.sigmoid(tl.load(gates_ptr + q_rows + dims, mask, 0.0).to(tl.float32))
     empty = mass == 0
     mass = tl.where(empty, 1.0, mass)
     out = tl.where(empty[:, None], 0.0, out / mass[:, None])
@@ -193,12 +194,15 @@ def launch(
     verified: Tensor | None,
     mask: Tensor | None,
     window: int | None,
+    scale: float | None = None,
+    is_gated: bool = False,
     tiles: AttentionTiles | None = None,
 ) -> Tensor:
-    out = _empty_result(q)
+    out = _empty_result(q, is_gated)
     if out.numel() == 0:
         return out
     q = unit_stride(q)
+    q, gates = (q[:, :, ::2], q[:, :, 1::2]) if is_gated else (q, None)
     batch, tokens, heads, head_dim = q.shape
     kv_heads = key_cache.shape[1]
     group, queries = heads // kv_heads, batch * tokens * heads
@@ -211,13 +215,14 @@ def launch(
     attention_kernel[(batch * kv_heads * triton.cdiv(tokens * group, tiles.queries), tiles.splits)](
         **cache_arguments(key_cache, value_cache),
         **token_arguments(q=q, positions=positions),
-        **_tree_arguments(verified, mask),
+        **tree_arguments(verified, mask),
+        gates_ptr=gates,
         out_ptr=parts,
         log_mass_ptr=log_mass,
         q_head_stride=q.stride(2),
         tokens=tokens,
         window=window,
-        log2_scale=math.log2(math.e) / math.sqrt(head_dim),
+        log2_scale=math.log2(math.e) * (head_dim**-0.5 if scale is None else scale),
         GROUP=group,
         BLOCK_Q=tiles.queries,
         BLOCK_S=tiles.slots,
@@ -235,16 +240,9 @@ def launch(
     return out
 
 
-def _tree_arguments(verified: Tensor | None, mask: Tensor | None) -> dict[str, Tensor | int | None]:
-    if verified is None or mask is None:
-        return dict.fromkeys(_TREE)
-    values: list[Tensor | int] = [verified, verified.stride(0), mask, *mask.stride(), mask.shape[2]]
-    return dict(zip(_TREE, values, strict=True))
-
-
-def _empty_result(q: Tensor, *_: object) -> Tensor:
+def _empty_result(q: Tensor, is_gated: bool) -> Tensor:
     batch, tokens, heads, head_dim = q.shape
-    return q.new_empty(batch, tokens, heads * head_dim)
+    return q.new_empty(batch, tokens, heads // (1 + is_gated) * head_dim)
 
 
 @torch.library.custom_op("mtp_kernels::cache_attention", mutates_args=())
@@ -256,9 +254,23 @@ def operation(
     verified: Tensor | None,
     mask: Tensor | None,
     window: int | None,
+    scale: float | None = None,
+    is_gated: bool = False,
 ) -> Tensor:
     with launching_on(q):
-        return launch(q, key_cache, value_cache, positions, verified, mask, window)
+        return launch(q, key_cache, value_cache, positions, verified, mask, window, scale, is_gated)
 
 
-operation.register_fake(_empty_result)
+@operation.register_fake
+def _fake(
+    q: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    positions: Tensor,
+    verified: Tensor | None,
+    mask: Tensor | None,
+    window: int | None,
+    scale: float | None = None,
+    is_gated: bool = False,
+) -> Tensor:
+    return _empty_result(q, is_gated)

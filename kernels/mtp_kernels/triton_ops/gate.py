@@ -1,4 +1,9 @@
-"""`norm_gate`: the gates stay in fp32, and are never written out."""
+"""`norm_gate`: the gates stay in fp32, and are never written out.
+
+A weight of one row gives one gate for each row of values, all of which its program then scales.
+"""
+
+from typing import Any
 
 import torch
 import triton
@@ -16,6 +21,8 @@ from mtp_kernels.triton_ops.projection import (
 from mtp_kernels.triton_ops.runtime import launching_on
 from mtp_kernels.triton_ops.tiles import Tiles, choose_tiles
 
+_BLOCK_SHARED = tl.constexpr(256)  # of the values that share a gate, in a step
+
 
 @triton.jit
 def gate_kernel(
@@ -31,6 +38,7 @@ def gate_kernel(
     gated_ptr,
     out_ptr,
     gated_stride,
+    WIDTH: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     PACKING: tl.constexpr,
@@ -43,15 +51,24 @@ def gate_kernel(
     rows, cols = tile_indices(n_rows, BLOCK_M, BLOCK_N)
     row_mask, col_mask = rows < n_rows, cols < OUTPUTS
     mask = row_mask[:, None] & col_mask[None, :]
-    gated = tl.load(gated_ptr + rows[:, None] * gated_stride + cols[None, :], mask, 0.0)
+    gated_rows, out_rows = gated_ptr + rows[:, None] * gated_stride, out_ptr + rows[:, None] * WIDTH
+    if OUTPUTS == WIDTH:
+        gated = tl.load(gated_rows + cols[None, :], mask, 0.0)
     gates = project(
         x_ptr + rows * x_stride, gain_ptr, weight_ptr, scale_ptr, weight_stride, eps,
         row_mask, cols, col_mask, INPUTS, PACKING, BLOCK_K, SPLITS, STAGES,
     )  # fmt: skip
     if bias_ptr is not None:
         gates += tl.load(bias_ptr + cols, col_mask, 0.0).to(tl.float32)[None, :]
-    out = gated.to(tl.float32) * tl.sigmoid(gates)
-    tl.store(out_ptr + rows[:, None] * OUTPUTS + cols[None, :], out, mask)
+    if OUTPUTS == WIDTH:
+        tl.store(out_rows + cols[None, :], gated.to(tl.float32) * tl.sigmoid(gates), mask)
+    else:
+        shares = tl.sigmoid(tl.sum(tl.where(mask, gates, 0.0), 1))[:, None]
+        for start in range(0, WIDTH, _BLOCK_SHARED):
+            some = start + tl.arange(0, _BLOCK_SHARED)[None, :]
+            inside = row_mask[:, None] & (some < WIDTH)
+            scaled = tl.load(gated_rows + some, inside, 0.0).to(tl.float32) * shares
+            tl.store(out_rows + some, scaled, inside)
 
 
 def launch(
@@ -66,16 +83,17 @@ def launch(
 ) -> Tensor:
     out = x.new_empty(values.shape)
     values = as_rows(values)
-    rows, outputs = values.shape
+    rows, width = values.shape
     if rows == 0:
         return out
     tiles = tiles or choose_tiles(rows, weight, x.dtype)
-    gate_kernel[tile_grid(rows, outputs, tiles)](
+    gate_kernel[tile_grid(rows, len(weight), tiles)](
         **projection_arguments(x, gain, weight, weight_scale, eps, tiles),
         bias_ptr=unit_stride(bias),
         gated_ptr=values,
         out_ptr=out,
         gated_stride=values.stride(0),
+        WIDTH=width,
     )
     return out
 
@@ -95,8 +113,9 @@ def operation(
 
 
 @operation.register_fake
-def _fake(x: Tensor, gain: Tensor, weight: Tensor, *_: object) -> Tensor:
-    return x.new_empty(*x.shape[:-1], weight.shape[0])
+def _fake(x: Tensor, *others: Any) -> Tensor:
+    *_, values, _eps = others
+    return x.new_empty(values.shape)
 
 
 accept_quantized(operation, launch)

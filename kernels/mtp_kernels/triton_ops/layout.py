@@ -32,6 +32,23 @@ def token_parameters(name: str) -> tuple[str, str, str]:
     return f"{name}_ptr", f"{name}_batch_stride", f"{name}_token_stride"
 
 
+TREE_PARAMETERS = [
+    "verified_ptr",
+    "verified_stride",
+    *token_parameters("mask"),
+    "mask_draft_stride",
+    "drafts",
+]
+
+
+def tree_arguments(verified: Tensor | None, mask: Tensor | None) -> dict[str, Tensor | int | None]:
+    """Return the keyword arguments that give a kernel a draft tree in any layout, or none."""
+    if verified is None or mask is None:
+        return dict.fromkeys(TREE_PARAMETERS)
+    values: list[Tensor | int] = [verified, verified.stride(0), mask, *mask.stride(), mask.shape[2]]
+    return dict(zip(TREE_PARAMETERS, values, strict=True))
+
+
 def cache_arguments(key_cache: Tensor, value_cache: Tensor) -> dict[str, Tensor | int]:
     """Return the keyword arguments that give a kernel both caches, in any layout."""
     _, kv_heads, capacity, head_dim = key_cache.shape

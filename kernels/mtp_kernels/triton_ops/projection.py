@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mtp_kernels.compact import stored
 from mtp_kernels.quantized import QuantizedTensor
 from mtp_kernels.triton_ops import embedding
 from mtp_kernels.triton_ops.layout import as_rows, unit_stride
@@ -125,6 +126,32 @@ def _matrix_loop(
 
 
 @triton.jit
+def _block_loop(
+    x_rows,
+    panels_ptr,
+    weight_rows,
+    row_mask,
+    col_mask,
+    INPUTS: tl.constexpr,
+    PACKING: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+):
+    """Return a tile's products [M, N], which the warps share out. For launches of many tiles."""
+    sums = tl.zeros((x_rows.shape[0], weight_rows.shape[0]), tl.float32)
+    # The factor is 1, which ptxas can't know. It would unroll a gate's loop and an up's in full,
+    # and keep the addresses that they share in some 150 more registers.
+    for start in range(0, INPUTS * tl.num_programs(2), BLOCK_K):
+        k = start + tl.arange(0, BLOCK_K)[None, :]
+        if PACKING is None:
+            weight = tl.load(weight_rows[:, None] + k, col_mask[:, None] & (k < INPUTS), 0.0)
+        else:
+            weight = unpack_tile(panels_ptr, weight_rows, start, BLOCK_K, PACKING)
+        x = tl.load(x_rows[:, None] + k, row_mask[:, None] & (k < INPUTS), 0.0)
+        sums = tl.dot(x, tl.trans(weight.to(x.dtype)), sums, input_precision="ieee")
+    return sums
+
+
+@triton.jit
 def multiply(
     x_rows,
     gain_ptr,
@@ -146,6 +173,11 @@ def multiply(
     if x_rows.shape[0] == 1:
         out, squares = _vector_loop(
             x_rows, gain_ptr, panels_ptr, weight_rows, col_mask, INPUTS, PACKING, BLOCK_K, STAGES
+        )
+    elif SPLITS is None:
+        tl.static_assert(gain_ptr is None, "tiles that aren't split take normed rows")
+        out = _block_loop(
+            x_rows, panels_ptr, weight_rows, row_mask, col_mask, INPUTS, PACKING, BLOCK_K
         )
     else:
         out, squares = _matrix_loop(
@@ -205,13 +237,13 @@ def tile_grid(rows: int, outputs: int, tiles: Tiles) -> tuple[int]:
     return (triton.cdiv(rows, tiles.rows) * triton.cdiv(outputs, tiles.outputs),)
 
 
-def tile_arguments(tiles: Tiles) -> dict[str, int]:
+def tile_arguments(tiles: Tiles) -> dict[str, int | None]:
     """Return the keyword arguments that give a kernel its tiles."""
     return {
         "BLOCK_M": tiles.rows,
         "BLOCK_N": tiles.outputs,
         "BLOCK_K": tiles.inputs,
-        "SPLITS": tiles.warps,
+        "SPLITS": tiles.warps if tiles.is_split else None,
         "STAGES": tiles.stages,
         "num_warps": tiles.warps,
         "num_stages": tiles.stages,
@@ -224,7 +256,7 @@ def weight_operands(weight: Tensor) -> tuple[Tensor, int, Packing | None]:
     """Return what `project` takes for a weight: its memory, its rows' stride and any packing."""
     if isinstance(weight, QuantizedTensor):
         return weight.contents, 0, packing_of(weight)
-    weight = unit_stride(weight)
+    weight = unit_stride(stored(weight))
     return weight, weight.stride(0), None
 
 

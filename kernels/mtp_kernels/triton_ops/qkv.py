@@ -141,6 +141,7 @@ def qkv_rope_kernel(
     HEAD_LANES: tl.constexpr,
     ROTARY_DIM: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    IS_GATED: tl.constexpr,
     ALIGNED: tl.constexpr,
     INPUTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -149,7 +150,10 @@ def qkv_rope_kernel(
     SPLITS: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    """Each head has `HEAD_LANES` lanes: its size or, with q/k norms, a whole tile."""
+    """Each head has `HEAD_LANES` lanes: its size or, with q/k norms, a whole tile.
+
+    If it `IS_GATED`, every second one of the `HEADS` holds gates.
+    """
     HALF: tl.constexpr = ROTARY_DIM // 2
     KEYS: tl.constexpr = HEADS * HEAD_DIM
     VALUES: tl.constexpr = KEYS + KV_HEADS * HEAD_DIM
@@ -195,8 +199,9 @@ def qkv_rope_kernel(
     if ROTARY_DIM < HEAD_DIM:
         rotated = tl.where(turns[None, :], rotated, normed)
 
+    queries = tl.where((heads % 2 == 1)[None, :], product, rotated) if IS_GATED else rotated
     q_mask = row_mask[:, None] & (col_mask & (heads < HEADS))[None, :]
-    tl.store(q_ptr + rows[:, None] * KEYS + cols[None, :], rotated, q_mask)
+    tl.store(q_ptr + rows[:, None] * KEYS + cols[None, :], queries, q_mask)
     kept = ((slots >= 0) & (slots < capacity))[:, None] & col_mask[None, :]
     key_heads, value_heads = heads - HEADS, heads - HEADS - KV_HEADS
     _store_in_cache(
@@ -232,6 +237,7 @@ def launch(
     value_cache: Tensor,
     eps: float,
     interleaved: bool,
+    is_gated: bool = False,
     tiles: Tiles | None = None,
 ) -> Tensor:
     q = _empty_queries(x, query_weight, key_cache)
@@ -268,6 +274,7 @@ def launch(
         HEAD_LANES=head_lanes,
         ROTARY_DIM=cos_sin.shape[1],
         INTERLEAVED=interleaved,
+        IS_GATED=is_gated,
     )
     return q
 
@@ -310,18 +317,19 @@ def operation(
     value_cache: Tensor,
     eps: float,
     interleaved: bool,
+    is_gated: bool = False,
 ) -> Tensor:
     with launching_on(x):
         return launch(
             x, gain, query_weight, key_weight, value_weight, query_scale, key_scale, value_scale,
             query_bias, key_bias, value_bias, query_gain, key_gain,
-            positions, slots, cos_sin, key_cache, value_cache, eps, interleaved,
+            positions, slots, cos_sin, key_cache, value_cache, eps, interleaved, is_gated,
         )  # fmt: skip
 
 
 @operation.register_fake
 def _fake(x: Tensor, gain: Tensor, query_weight: Tensor, *others: Any) -> Tensor:
-    *_, key_cache, _value_cache, _eps, _interleaved = others
+    *_, key_cache, _value_cache = (other for other in others if isinstance(other, Tensor))
     return _empty_queries(x, query_weight, key_cache)
 
 

@@ -6,7 +6,7 @@ Quantised matrices may differ in format, and their rows are read a panel at a ti
 that RoPE and SwiGLU need. So one launch stores their product, and the caller's finishes it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -17,6 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mtp_kernels.quantized import QuantizedTensor
+from mtp_kernels.settings import Norm
 from mtp_kernels.triton_ops.layout import as_rows, unit_stride
 from mtp_kernels.triton_ops.norm import rms_norm
 from mtp_kernels.triton_ops.panels import Packing
@@ -30,7 +31,9 @@ from mtp_kernels.triton_ops.projection import (
     tile_indices,
     weight_operands,
 )
+from mtp_kernels.triton_ops.runtime import launching_on
 from mtp_kernels.triton_ops.tiles import LIBRARY, Tiles, choose_tiles
+from mtp_kernels.weight import Weight
 
 # A kernel's name for each matrix -> the matrix and its int8 scale, in the product's order
 Stack = Mapping[str, tuple[Tensor, Tensor | None]]
@@ -117,16 +120,19 @@ def project_stack(
 
 @triton.jit
 def _project_matrix(
-    x_rows, gain_ptr, weight_ptr, stride, eps, row_mask, cols, col_mask,
+    x_rows, gain_ptr, weight_ptr, scale_ptr, bias_ptr, stride, eps, row_mask, cols, col_mask,
     MATRICES: tl.constexpr, NUMBER: tl.constexpr, INPUTS: tl.constexpr,
     BLOCK_K: tl.constexpr, SPLITS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     # Triton 3.6 passes on only a constant that has a name, and a loop can't declare one.
     PACKING: tl.constexpr = MATRICES.packings[NUMBER]
-    return project(
-        x_rows, gain_ptr, weight_ptr, None, stride, eps, row_mask, cols, col_mask,
+    out = project(
+        x_rows, gain_ptr, weight_ptr, scale_ptr, stride, eps, row_mask, cols, col_mask,
         INPUTS, PACKING, BLOCK_K, SPLITS, STAGES,
     )  # fmt: skip
+    if bias_ptr is not None:
+        out += tl.load(bias_ptr + cols, col_mask, 0.0).to(tl.float32)[None, :]
+    return out
 
 
 @triton.jit
@@ -134,6 +140,8 @@ def mixed_product_kernel(
     x_ptr,
     gain_ptr,
     weight_ptrs,
+    scale_ptrs,
+    bias_ptrs,
     out_ptr,
     x_stride,
     weight_strides,
@@ -156,8 +164,9 @@ def mixed_product_kernel(
             cols = lanes - MATRICES.tiles[i] * BLOCK_N
             col_mask = cols < MATRICES.columns[i + 1] - MATRICES.columns[i]
             product = _project_matrix(
-                x_ptr + rows * x_stride, gain_ptr, weight_ptrs[i], weight_strides[i], eps,
-                row_mask, cols, col_mask, MATRICES, i, INPUTS, BLOCK_K, SPLITS, STAGES,
+                x_ptr + rows * x_stride, gain_ptr, weight_ptrs[i], scale_ptrs[i], bias_ptrs[i],
+                weight_strides[i], eps, row_mask, cols, col_mask,
+                MATRICES, i, INPUTS, BLOCK_K, SPLITS, STAGES,
             )  # fmt: skip
             offsets = rows[:, None] * OUTPUTS + MATRICES.columns[i] + cols[None, :]
             tl.store(out_ptr + offsets, product, row_mask[:, None] & col_mask[None, :])
@@ -170,29 +179,48 @@ class _Matrices:
     tiles: tuple[int, ...]  # likewise
 
 
-def _mixed_product(x: Tensor, gain: Tensor, stack: Stack, eps: float, tiles: Tiles) -> Tensor:
-    """Return the fp32 product [rows, outputs]."""
-    weights = [weight for weight, _ in stack.values()]
-    memories, strides, packings = zip(*map(weight_operands, weights), strict=True)
-    columns = (0, *accumulate(map(len, weights)))
-    firsts = (0, *accumulate(triton.cdiv(len(weight), tiles.outputs) for weight in weights))
-    product = x.new_empty(len(x), columns[-1], dtype=torch.float32)
+def mixed_product(
+    x: Tensor,
+    gain: Tensor | None,
+    weights: Sequence[Weight],
+    eps: float,
+    tiles: Tiles,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Return the products of `x` [rows, inputs], end to end and in `dtype`, by one launch."""
+    memories, strides, packings = zip(*(weight_operands(w.data) for w in weights), strict=True)
+    scales = tuple(unit_stride(weight.scale) for weight in weights)
+    biases = tuple(unit_stride(weight.bias) for weight in weights)
+    columns = (0, *accumulate(weight.outputs for weight in weights))
+    firsts = (0, *accumulate(triton.cdiv(weight.outputs, tiles.outputs) for weight in weights))
+    product = x.new_empty(len(x), columns[-1], dtype=dtype)
     mixed_product_kernel[tile_grid(len(x), firsts[-1] * tiles.outputs, tiles)](
-        x, gain, memories, product, x.stride(0), strides, len(x), eps,
+        x, gain, memories, scales, biases, product, x.stride(0), strides, len(x), eps,
         _Matrices(packings, columns, firsts), columns[-1], x.shape[1], **tile_arguments(tiles),
     )  # fmt: skip
     return product
 
 
-def _quantized(stack: Stack) -> list[Tensor]:
-    return [weight for weight, _ in stack.values() if isinstance(weight, QuantizedTensor)]
+def products(x: Tensor, norm: Norm, weights: Sequence[Weight]) -> Tensor:
+    """Do `Ops.project`: each matrix's product is written where it belongs."""
+    rows, gain, outputs = as_rows(x), unit_stride(norm.gain), sum(w.outputs for w in weights)
+    tiles = choose_tiles(len(rows), leader_of([w.data for w in weights]), x.dtype, outputs)
+    with launching_on(x):
+        if tiles.library:
+            out = _library_product(rms_norm(rows, gain, norm.eps), weights)
+        else:
+            out = mixed_product(rows, gain, weights, norm.eps, tiles, x.dtype)
+    return out.view(*x.shape[:-1], outputs)
+
+
+def leader_of(matrices: Sequence[Tensor]) -> Tensor:
+    """Return the one to choose tiles for. A float matrix can take a quantised one's."""
+    return next((m for m in matrices if isinstance(m, QuantizedTensor)), matrices[0])
 
 
 def choose_stack_tiles(x: Tensor, stack: Stack) -> Tiles:
-    """Choose the tiles of the product. A float matrix can take a quantised one's."""
     weights = [weight for weight, _ in stack.values()]
-    leader = (_quantized(stack) or weights)[0]
-    return choose_tiles(x.shape[:-1].numel(), leader, x.dtype, sum(map(len, weights)))
+    return choose_tiles(x.shape[:-1].numel(), leader_of(weights), x.dtype, sum(map(len, weights)))
 
 
 def stack_arguments(
@@ -204,11 +232,12 @@ def stack_arguments(
     instead, with library tiles.
     """
     x, gain = as_rows(x), unit_stride(gain)
+    weights = [Weight(*parts) for parts in stack.values()]
     if tiles.library:
-        product = _library_product(rms_norm(x, gain, eps), stack)
+        product = _library_product(rms_norm(x, gain, eps), weights)
         return product_arguments(product, stack, eps, tiles), tiles
-    if _quantized(stack):
-        product = _mixed_product(x, gain, stack, eps, tiles)
+    if any(isinstance(weight.data, QuantizedTensor) for weight in weights):
+        product = mixed_product(x, gain, weights, eps, tiles, torch.float32)
         return product_arguments(product, stack, eps, LIBRARY), LIBRARY
     arguments = _input_arguments(x, gain, eps, tiles)
     for name, (weight, scale) in stack.items():
@@ -240,11 +269,14 @@ def _input_arguments(x: Tensor, gain: Tensor | None, eps: float, tiles: Tiles) -
     }
 
 
-def _library_product(x: Tensor, stack: Stack) -> Tensor:
+def _library_product(x: Tensor, weights: Sequence[Weight]) -> Tensor:
     """Have cuBLAS write each matrix's columns in place. With `out`, autocast changes nothing."""
-    widths = [len(weight) for weight, _ in stack.values()]
+    widths = [weight.outputs for weight in weights]
     product = x.new_empty(len(x), sum(widths))
     columns = product.split_with_sizes(widths, 1)
-    for (weight, scale), out in zip(stack.values(), columns, strict=True):
-        torch.mm(x, library_weight(weight, scale, x.dtype).T, out=out)
+    for weight, out in zip(weights, columns, strict=True):
+        matrix, scale, bias = weight.tensors
+        torch.mm(x, library_weight(matrix, scale, x.dtype).T, out=out)
+        if bias is not None:
+            out += bias
     return product

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from triton import cdiv, next_power_of_2
 
+from mtp_kernels.compact import stored
 from mtp_kernels.quantized import QuantizedTensor
 
 
@@ -25,6 +26,7 @@ class Tiles:
     stages: int
     library: bool = False  # cuBLAS multiplies, and the kernel only finishes the product
     registers: int | None = None  # how many a thread may use; NVIDIA only
+    is_split: bool = True  # With tensor cores, the warps share out the inputs, or else the tile.
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,13 @@ _PACKED_TILES = {  # by the rows in a tile and the bytes in an activation
     (32, 2): Tiles(32, 32, 256, 4, 3, registers=255),
     (32, 4): Tiles(32, 16, 256, 16, 1),
 }
+# Several experts fill a GPU with ordinary tiles. These are for 16-bit activations.
+_EXPERT_TILES = {  # by the rows in a tile, for floats or int8 and for a quantised weight
+    16: (Tiles(16, 32, 128, 4, 4), Tiles(16, 32, 256, 4, 3)),
+    64: (Tiles(64, 128, 64, 8, 3), Tiles(64, 64, 256, 8, 1)),  # More stages would spill.
+}
+# Up to here a router takes its rows one by one, in fp32. Its weight stays in the L2 cache.
+_MAX_ROUTER_ROWS = 16
 
 _ATTENTION_PROGRAMS = 2 * 132
 _MAX_SPLITS = 64
@@ -94,10 +103,32 @@ def choose_tiles(
     if rows > 1:
         # Left to choose, ptxas sometimes spills a register to reach a round number of them.
         return replace(_MATRIX_TILES[size][wide], registers=255)
-    tiles = _VECTOR_TILES[weight.dtype.itemsize][wide]
+    tiles = _VECTOR_TILES[stored(weight).itemsize][wide]
     # If the weight's rows are short, take more of them, to keep as many bytes in flight.
     step = min(tiles.inputs, max(next_power_of_2(inputs), 64))
     return replace(tiles, outputs=tiles.outputs * tiles.inputs // step, inputs=step)
+
+
+def choose_router_tiles(rows: int, weight: torch.Tensor, dtype: torch.dtype) -> Tiles:
+    """Choose tiles that round nothing to 16 bits, as tensor cores would."""
+    return choose_tiles(1, weight, dtype) if rows <= _MAX_ROUTER_ROWS else LIBRARY
+
+
+def choose_expert_rows(rows: int, top_k: int, count: int, dtype: torch.dtype) -> int:
+    """Choose the rows in a tile, so that most of `count` experts need one, or only full ones."""
+    if rows == 1:
+        return 1
+    if rows <= 16 or rows * top_k <= 8 * count:
+        return 16
+    return 32 if dtype == torch.float32 else 64
+
+
+def choose_expert_tiles(rows: int, weight: torch.Tensor, dtype: torch.dtype, outputs: int) -> Tiles:
+    """Choose tiles of that many rows. `outputs` counts those of every tile's expert."""
+    if rows == 1 or dtype == torch.float32:
+        return choose_tiles(rows, weight, dtype, outputs)
+    tiles = _EXPERT_TILES[rows][isinstance(weight, QuantizedTensor)]
+    return replace(tiles, registers=255, is_split=False)
 
 
 def choose_head_tiles(head_dim: int) -> Tiles:
