@@ -168,9 +168,8 @@ class LookupProposer:
         if lookup.length < len(text.tokens):
             lookup.extend(text.tokens[lookup.length :])
         matches, hints = lookup.predict(branch), lookup.hints(branch)
-        if ballot.allowed and (
-            forbidden := ballot.forbidden([*{o[0] for o in (*matches, *hints)}])
-        ):
+        offered = [*{match.token for match in matches} | {hint.token for hint in hints}]
+        if forbidden := ballot.forbidden(offered):
             matches = [match for match in matches if match.token not in forbidden]
             hints = [hint for hint in hints if hint.token not in forbidden]
         add_lookups(ballot, matches, hints)

@@ -28,7 +28,8 @@ class SmallModel(DraftModel):
     def __init__(self, model: PreTrainedModel, base_vocabulary: int) -> None:
         """The two may differ in padding and added tokens, after the ids that they share."""
         self.model, self.base_vocabulary = model, base_vocabulary
-        self.targets, self._weights = Targets(), (None, object())
+        self.targets = Targets()
+        self._weights: tuple[Hashable, object] = None, object()
 
     def weights(self) -> Hashable:
         state = fingerprint(self.model)

@@ -338,11 +338,8 @@ class FusedTarget:
         Returns the tapped layers' inputs and the last layer's result, end to end.
         """
         ids, slots, positions, indices, verified = table[..., :_SPAN].unbind(2)
-        trees = (
-            (verified[:, 0], table[..., _COLUMNS:].bool())
-            if table.shape[2] > _COLUMNS
-            else (None, None)
-        )
+        mask = table[..., _COLUMNS:].bool() if table.shape[2] > _COLUMNS else None
+        lengths = None if mask is None else verified[:, 0]
         rows = slice(first_row, None if self._path == "cpu" else first_row + len(table))
 
         def blocks(ops: Ops, x: Tensor) -> Tensors:
@@ -355,7 +352,7 @@ class FusedTarget:
             return (*(tapped[layer] for layer in self._taps), x)
 
         spans = table[:, 0, _SPAN:_COLUMNS] if self._recurrent else None
-        metadata = AttentionMetadata(slots, positions, indices, *trees, spans)
+        metadata = AttentionMetadata(slots, positions, indices, lengths, mask, spans)
         x = ids if embeds is None else embeds
         *tapped, x = self._runner.run(blocks, embeds is None, (x,), metadata)
         return (
