@@ -204,7 +204,7 @@ def main():
             parser.error("--llama-bin needs a folder with llama-server, and a .gguf file as MODEL")
         check_build(llama_server(arguments))
     models = Models(prepare(arguments))
-    mtp.enable(models.ours, head_if_any(models.ours, arguments.head, arguments.backend))
+    mtp.enable(models.ours, head_if_any(models.ours, arguments.head, arguments))
     head = ["--backend", arguments.backend, *(["--head", arguments.head] if arguments.head else [])]
     words = "-m", "mtp", "serve", arguments.model, *base_option_words(arguments), *head
     print(hardware.describe(models.ours.device))

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from mtp.errors import CheckpointError
 
 if TYPE_CHECKING:
-    from mtp.checkpoint.loading import load_head
     from mtp.draft.drafter import Drafter
+    from mtp.draft.loading import load_head
     from mtp.generation.api import decoder, generate
     from mtp.generation.override import enable
     from mtp.grammar.grammar import Grammar
@@ -41,7 +41,7 @@ _MODULES = {
     "enable": "mtp.generation.override",
     "generate": "mtp.generation.api",
     "load": "mtp.model.loading",
-    "load_head": "mtp.checkpoint.loading",
+    "load_head": "mtp.draft.loading",
 }
 
 

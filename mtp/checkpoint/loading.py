@@ -42,25 +42,11 @@ def load_head(
     revision: str | None = None,
     **hub: Unpack[HubOptions],
 ) -> Head:
-    """Load a head that shares the storage of `base`'s embeddings and output layer.
+    """Load an MTP head, which shares the storage of `base`'s embeddings and output layer.
 
-    `source` is a head folder, a bundle, or a model or an adapter that has a head: a folder, a file
-    or a hub id, at `revision`. Without it, the head is the base's own, or else one that we ship.
-    `convention` is "ernie" or "vllm-legacy", and overrides what the head's config says. With
-    `draft_vocab`, it drafts only so many of the first token ids, and the special tokens. `token`,
-    `cache_dir`, `local_files_only`, `force_download` and `subfolder` are as in `from_pretrained`.
+    The arguments are those of `mtp.load_head`.
     """
-    if draft_vocab is not None and (type(draft_vocab) is not int or draft_vocab < 1):
-        raise ValueError(
-            f"draft_vocab must be a number of tokens, 1 or more, got {draft_vocab!r}; give a list "
-            "of ids to head.set_draft_vocab"
-        )
-    if not isinstance(base, nn.Module):
-        shown = repr(os.fspath(base)) if isinstance(base, str | os.PathLike) else "HEAD"
-        raise TypeError(
-            f"load_head takes the loaded model first, got {type(base).__name__}; call "
-            f"mtp.load_head(AutoModelForCausalLM.from_pretrained(MODEL), {shown})"
-        )
+    check_arguments(base, draft_vocab)
     try:
         embeddings, output = (matrix.detach() for matrix in shared_matrices(base))
     except CheckpointError:
@@ -105,6 +91,20 @@ def load_head(
     return head
 
 
+def check_arguments(base: object, draft_vocab: int | None) -> None:
+    if draft_vocab is not None and (type(draft_vocab) is not int or draft_vocab < 1):
+        raise ValueError(
+            f"draft_vocab must be a number of tokens, 1 or more, got {draft_vocab!r}; give a list "
+            "of ids to head.set_draft_vocab"
+        )
+    if not isinstance(base, nn.Module):
+        shown = repr(os.fspath(base)) if isinstance(base, str | os.PathLike) else "HEAD"
+        raise TypeError(
+            f"load_head takes the loaded model first, got {type(base).__name__}; call "
+            f"mtp.load_head(AutoModelForCausalLM.from_pretrained(MODEL), {shown})"
+        )
+
+
 def _end_tokens(base: PreTrainedModel) -> list[int]:
     ends = getattr(getattr(base, "generation_config", None), "eos_token_id", None)
     return [] if ends is None else torch.as_tensor(ends).flatten().tolist()
@@ -143,7 +143,7 @@ def check_base(layout: Layout, embeddings: Tensor, output: Tensor) -> None:
         warnings.warn(
             f"{where} was made for a base whose weights {differ} from this one's. The text will "
             "be the same, but a head trained for this base with `mtp train` may be faster.",
-            stacklevel=3,
+            stacklevel=5,
         )
 
 
@@ -154,7 +154,7 @@ def _warn_of_adapters(base: PreTrainedModel) -> None:
             "An adapter changes the base's embeddings or lm_head, and the head shares them "
             "without it. The text will be the same, but more drafts may be accepted after "
             "merge_and_unload().",
-            stacklevel=3,
+            stacklevel=5,
         )
 
 

@@ -18,13 +18,13 @@ from mtp.cli.models import Models
 from mtp.cli.options import drafting_options, generate_options
 from mtp.cli.streamer import ColourStreamer, decode
 from mtp.data import chat
-from mtp.draft.step import describe_step
+from mtp.draft.head import AnyHead, draft_model, kind_of
+from mtp.draft.model import DraftModel
 from mtp.engine.stats import Stats
 from mtp.evaluate.text import describe_target, printable
 from mtp.generation.api import Output, generate
 from mtp.grammar.grammar import Grammar
 from mtp.grammar.schema import Schema
-from mtp.head.module import Head
 from mtp.target.runner import context_length, input_device
 
 _FORMAT_VERSION = 1
@@ -90,13 +90,16 @@ def describe_gain(stats: Stats, seconds: float) -> str:
 
 
 def describe_drafting(
-    stats: Stats, head: Head | None, arguments: argparse.Namespace, seed: int
+    stats: Stats, head: AnyHead | None, arguments: argparse.Namespace, seed: int
 ) -> str:
     sizes = arguments.num_draft_tokens, arguments.tree_size
     if 0 in sizes or (head is None and arguments.no_lookup):
         drafting = "no drafts"
+    elif head is None:
+        drafting = "drafted with lookup alone"
     else:
-        drafting = f"drafted with {describe_step(head) if head else 'lookup alone'}"
+        kind = f"the {head.kind}, through " if isinstance(head, DraftModel) else ""
+        drafting = f"drafted with {kind}{draft_model(head).describe()}"
     seeded = f"; seed {seed}" if generate_options(arguments)["do_sample"] else ""
     target = printable(describe_target(stats.target, stats.target_reason))
     rate = f"Tokens came at {stats.tokens_per_pass:.2f} per pass"
@@ -141,7 +144,7 @@ class Answer:
         self._seed = secrets.randbits(32) if arguments.seed is None else arguments.seed
         self._notes = notes_console(quiet=arguments.json)
 
-    def show(self, head: Head | None) -> None:
+    def show(self, head: AnyHead | None) -> None:
         self._models.warm_up()
         plain = self._plain(head) if self._arguments.compare else None
         ours = self._ours(head)
@@ -171,7 +174,7 @@ class Answer:
                 style="bold",
             )
 
-    def _plain(self, head: Head | None) -> dict[str, Any]:
+    def _plain(self, head: AnyHead | None) -> dict[str, Any]:
         base: Any = self._models.plain
         is_ours = self._models.reference != "plain"
 
@@ -190,11 +193,11 @@ class Answer:
         options, start = self._start()
         answer = self._answer(reference(options), start)
         self._notes.print(f"{_speed(len(answer['token_ids']), answer['seconds'])}.\n", style="dim")
-        title = "With the MTP head" if head else "With fused-mtp and no head"
+        title = f"With the {kind_of(head)}" if head else "With fused-mtp and no head"
         self._notes.print(f"{title} (accepted drafts in green)", style="bold")
         return answer
 
-    def _ours(self, head: Head | None) -> dict[str, Any]:
+    def _ours(self, head: AnyHead | None) -> dict[str, Any]:
         options, start = self._start()
         out = self._generate(head, options)
         answer = self._answer(out.sequences, start)
@@ -206,7 +209,7 @@ class Answer:
             "stats": asdict(out.stats) | {"tokens_per_pass": out.stats.tokens_per_pass}
         }
 
-    def _generate(self, head: Head | None, options: dict[str, Any]) -> Output:
+    def _generate(self, head: AnyHead | None, options: dict[str, Any]) -> Output:
         drafting = drafting_options(self._arguments)
         return generate(self._models.ours, head, self._ids, **drafting, **options)
 

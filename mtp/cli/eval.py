@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from mtp.cli.options import (
+    HEAD_HELP,
     Commands,
     add_base_options,
     add_draft_vocab_option,
@@ -31,7 +32,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         default=[],
         dest="heads",
         metavar="HEAD",
-        help="a head folder, a checkpoint, or none (default: the model's own, or one we ship); "
+        help=f"{HEAD_HELP}, or none (default: MODEL's own head, or one that we ship); "
         "repeat it to compare several",
     )
     add("--backend", choices=["auto", "triton", "cpu", "torch"], default="auto")

@@ -19,6 +19,8 @@ from mtp.cli.head import head_if_any, how_to_train, suggest_training
 from mtp.cli.models import Models, load_base, prepare
 from mtp.cli.options import NO_HEAD, generate_options
 from mtp.data.chat import encode_prompt
+from mtp.draft.head import kind_of
+from mtp.draft.model import DraftModel
 from mtp.evaluate import prompts, table
 from mtp.evaluate.comparison import WARM_UP_PROMPT, Comparison
 from mtp.evaluate.compiled import with_compilation
@@ -49,6 +51,7 @@ class Evaluation:
         self.models = Models(prepare(arguments))
         self.base, self.tokenizer = _without_stop_strings(self.models.ours), self.models.tokenizer
         self._has_head: bool | None = None  # Unknown until one of our methods looks for it.
+        self._kinds: dict[str | None, str | None] = {}  # by source
         self._environment = environment(input_device(self.base))
         longest = context_length(self.base) - arguments.max_new_tokens
         self._batches = prompts.batches(
@@ -103,12 +106,16 @@ class Evaluation:
 
     def _our_methods(self, names: Sequence[MethodName]) -> dict[MethodName, Method]:
         arguments, methods = self._arguments, {}
+        shared: dict[tuple[PreTrainedModel, str | None], DraftModel] = {}
         for name in names:
             base = self._plain_model() if name.variant == FLOAT32 else self.base
             source = arguments.heads[name.head - 1] if name.head else arguments.head
             is_foil = source == NO_HEAD and len(set(arguments.heads)) > 1
             size = None if is_foil else arguments.draft_vocab
-            head = head_if_any(base, source, arguments.backend, size)
+            head = shared.get((base, source)) or head_if_any(base, source, arguments, size)
+            if isinstance(head, DraftModel):
+                shared[base, source] = head
+            self._kinds[source] = None if head is None else kind_of(head)
             self._has_head = self._has_head or head is not None
             if head is None and name.family == "head":
                 needy = "--conventions" if name in _CONVENTIONS and arguments.conventions else name
@@ -179,6 +186,7 @@ class Evaluation:
             "quantize": arguments.quantize,
             "reference": self.models.reference,
             "heads": arguments.heads,
+            "head_kinds": [self._kinds.get(source) for source in arguments.heads or [None]],
             "has_head": self._has_head,
             "prompts": arguments.prompts and arguments.prompts.name,
             "sample": sum(len(batch.rows) for batch in self._batches),

@@ -11,32 +11,32 @@ from transformers import PreTrainedModel
 from mtp.checkpoint.gguf.finding import DroppedHeadError
 from mtp.checkpoint.gguf_names import names_a_gguf
 from mtp.checkpoint.layout import LostHeadError, NoHeadError
-from mtp.checkpoint.loading import load_head
 from mtp.cli.options import NO_HEAD, base_option_words
-from mtp.head.module import Head
-from mtp_kernels.backend import Backend
+from mtp.draft.head import AnyHead
+from mtp.draft.loading import Loader
 
 
-def drafting_head(base: PreTrainedModel, arguments: argparse.Namespace) -> Head | None:
+def drafting_head(base: PreTrainedModel, arguments: argparse.Namespace) -> AnyHead | None:
     """Load the head that the options ask for, or say how to get one."""
     advise = partial(suggest_training, arguments)
-    return head_if_any(base, arguments.head, arguments.backend, arguments.draft_vocab, advise)
+    return head_if_any(base, arguments.head, arguments, arguments.draft_vocab, advise)
 
 
 def head_if_any(
     base: PreTrainedModel,
     source: str | None,
-    backend: Backend,
+    arguments: argparse.Namespace,
     draft_vocab: int | None = None,
     on_missing: Callable[[NoHeadError], None] | None = None,
-) -> Head | None:
+) -> AnyHead | None:
     """Return None for --head none, or if none was asked for and the model has and promises none."""
     if source == NO_HEAD:
         if draft_vocab:
             raise ValueError(f"--draft-vocab is for a head; leave it out, or --head {NO_HEAD}")
         return None
+    trust = arguments.trust_remote_code
     try:
-        return load_head(base, source, backend, draft_vocab=draft_vocab)
+        return Loader(source, arguments.backend, None, draft_vocab, trust_remote_code=trust)(base)
     except NoHeadError as error:
         if source is not None or draft_vocab or isinstance(error, LostHeadError):
             raise
@@ -54,7 +54,8 @@ def suggest_training(arguments: argparse.Namespace, error: NoHeadError | None = 
     original = "give --head ORIGINAL if its original checkpoint has a head, or "
     warnings.warn(
         f"{arguments.model} has no MTP head, so it runs without one. For more speed, "
-        f"{original * names_a_gguf(arguments.model)}{how_to_train(arguments)}.",
+        f"{original * names_a_gguf(arguments.model)}{how_to_train(arguments)}. Without "
+        "training, --head also takes a smaller model of the same family, or a published drafter.",
         stacklevel=1,
     )
 

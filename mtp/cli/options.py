@@ -13,6 +13,10 @@ from mtp.limits import MAX_DRAFT_TOKENS, MAX_TREE_SIZE, REPETITION_PENALTIES, TE
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 DTYPES = ("float32", "bfloat16", "float16")
 NO_HEAD = "none"
+HEAD_HELP = (
+    "what drafts: a head folder, a model or bundle that has a head, a smaller model with the same "
+    "tokens, a published drafter"
+)
 _MOST_THREADS = 1024
 
 
@@ -103,8 +107,7 @@ def add_head_options(parser: argparse.ArgumentParser) -> None:
 def add_head_option(parser: argparse.ArgumentParser, others: str = "") -> None:
     parser.add_argument(
         "--head",
-        help=f"a head folder, or a model or bundle that has a head{others} (default: MODEL's own, "
-        "or one that we ship)",
+        help=f"{HEAD_HELP}{others} (default: MODEL's own head, or one that we ship)",
     )
 
 

@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from mtp.cli.options import NO_HEAD, Commands, at_least, refuse_quantize_option
+from mtp.cli.options import HEAD_HELP, NO_HEAD, Commands, at_least, refuse_quantize_option
 from mtp.limits import MAX_DRAFT_TOKENS
 from mtp.vllm_plugin import speculative_config
 from mtp.vllm_plugin.schedule import best_schedule, with_schedule
@@ -21,7 +21,7 @@ def add_parser(commands: Commands) -> None:
     parser = commands.add_parser("vllm-config", help=summary, description=summary)
     parser.add_argument("model", metavar="MODEL", help="the model to serve: hub id or folder")
     parser.add_argument(
-        "--head", help="a head folder or checkpoint (default: the model's own, or one we ship)"
+        "--head", help=f"{HEAD_HELP} (default: MODEL's own head, or one that we ship)"
     )
     refuse_quantize_option(parser)
     depth = parser.add_mutually_exclusive_group()

@@ -44,6 +44,10 @@ def draft_model(head: AnyHead) -> DraftModel:
     return MtpDraft(head) if isinstance(head, Head) else head
 
 
+def kind_of(head: AnyHead) -> str:
+    return MtpDraft.kind if isinstance(head, Head) else head.kind
+
+
 def check_head(head: AnyHead, base: "PreTrainedModel") -> None:
     if not isinstance(head, Head):
         head.check_base(base)

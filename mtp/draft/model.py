@@ -1,13 +1,12 @@
 """A model that drafts for a base, of any kind, and what the proposers of all such share."""
 
 import math
-import os
 import time
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -166,7 +165,8 @@ class DraftModel(ABC):
     # The base's states that it reads besides the final one. State `n` is the input of layer `n`.
     taps: tuple[int, ...] = ()
     acceptance: float | None = None  # of its first guess, if that was recorded
-    source: str | os.PathLike[str] | None = None  # that it was loaded from
+    # Loads it again, for a base that has been moved or cast. `mtp.load_head` sets it.
+    reload: Callable[["PreTrainedModel"], Any] | None = None
 
     @abstractmethod
     def weights(self) -> Hashable:

@@ -31,6 +31,10 @@ class SmallModel(DraftModel):
         self.targets = Targets()
         self._weights: tuple[Hashable, object] = None, object()
 
+    def __getstate__(self) -> dict[str, object]:
+        """Graphs can't be copied, and a copy of a weak reference would free its storage twice."""
+        return vars(self) | {"targets": Targets(), "_weights": (None, object())}
+
     def weights(self) -> Hashable:
         state = fingerprint(self.model)
         if not state or state != self._weights[0]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from mtp.draft.head import AnyHead, kind_of
 from mtp.evaluate.names import MethodName
 from mtp.generation.api import Count, generate
 from mtp.head.config import CONVENTIONS
@@ -61,12 +62,19 @@ def timed_generate(
     return Trial(texts, clock.elapsed(), clock.first_token_seconds, passes, {}, first_tokens)
 
 
-def with_head(name: MethodName, base: PreTrainedModel, head: Head | None) -> Method:
-    """`mtp.generate`. A head learns from its calls, so each method needs one of its own."""
+def with_head(name: MethodName, base: PreTrainedModel, head: AnyHead | None) -> Method:
+    """`mtp.generate`. A head learns from its calls, so each method needs a `Head` of its own."""
     if head is None:  # Then it is the base's engine that learns, and a copy gets its own.
         base = copy.copy(base)
     elif convention := OTHER_CONVENTIONS.get(name.variant or ""):
+        if not isinstance(head, Head):
+            raise ValueError(
+                f"conventions are those of MTP heads, and one --head is of the kind "
+                f"{kind_of(head)!r}; leave out --conventions"
+            )
         head = _under(head, convention)
+    elif not isinstance(head, Head):
+        head = copy.copy(head)  # The methods share its weights.
     size: Count = name.numbers[0] if name.numbers else "auto"
     chain: Count = "auto" if name.family == "tree" else size
     tree: Count = size if name.family == "tree" else "auto"

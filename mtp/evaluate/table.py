@@ -76,6 +76,7 @@ def _notes(report: Mapping[str, Any]) -> Iterator[str]:
         ranked = sorted(names, key=per_pass.__getitem__, reverse=True)
         ranking = ", ".join(f"{name} {per_pass[name]:.3f}" for name in ranked)
         yield f"Conventions by tokens per pass, best first: {ranking}."
+    yield from _kinds(report["settings"])
     yield from _heads(overall["methods"], report["settings"]["heads"])
     reference = report["settings"]["reference"]
     if reference != "plain" and reference in overall["methods"]:
@@ -92,6 +93,12 @@ def _notes(report: Mapping[str, Any]) -> Iterator[str]:
     if not report["complete"]:
         planned = report["settings"]["sample"]
         yield f"Stopped early, after {overall['prompts']} of {planned} prompts."
+
+
+def _kinds(settings: Mapping[str, Any]) -> Iterator[str]:
+    if len(heads := settings["heads"]) > 1:
+        named = enumerate(zip(heads, settings.get("head_kinds", ()), strict=False), 1)
+        yield from (f"@{number} is {head}: {kind}." for number, (head, kind) in named if kind)
 
 
 def _heads(methods: Mapping[str, Any], heads: list[str]) -> Iterator[str]:

@@ -9,9 +9,9 @@ from transformers import PreTrainedModel
 
 from mtp.checkpoint.gguf.finding import DroppedHeadError
 from mtp.checkpoint.layout import NoHeadError
-from mtp.checkpoint.loading import load_head
 from mtp.draft.head import AnyHead, check_head
-from mtp.draft.model import output_shape
+from mtp.draft.loading import load_head
+from mtp.draft.model import DraftModel, output_shape
 from mtp.draft.tree import Drafting
 from mtp.engine.prefix_cache import DEFAULT_BYTES, PrefixCache
 from mtp.engine.stats import Stats
@@ -72,6 +72,8 @@ class Handle:
         try:
             if self._source is not None:
                 head = _load(self._base, self._source)
+            elif isinstance(head, DraftModel) and head.reload:
+                head = head.reload(self._base)
             else:
                 check_head(head, self._base)
         except ValueError as error:
@@ -94,7 +96,7 @@ class Handle:
 
 def enable(
     base: PreTrainedModel,
-    head: AnyHead | Literal["auto"] | str | os.PathLike[str] | None = "auto",
+    head: AnyHead | PreTrainedModel | Literal["auto"] | str | os.PathLike[str] | None = "auto",
     *,
     num_draft_tokens: Count = "auto",
     lookup: bool = True,
@@ -123,6 +125,8 @@ def enable(
     if isinstance(head, str | os.PathLike):
         source = os.fspath(head)
         head = _load(model, source)
+    elif isinstance(head, PreTrainedModel):
+        head = load_head(model, head)
     drafting = checked_drafting(head, num_draft_tokens, lookup, tree_size)
     if isinstance(earlier := vars(model).get("generate"), Handle):
         earlier.disable()
@@ -150,7 +154,8 @@ def _load(base: PreTrainedModel, source: str) -> AnyHead | None:
     except NoHeadError:
         warnings.warn(
             f"{base.name_or_path or 'The base'} has no MTP head, so only lookup drafts. For more "
-            "speed, make one with `mtp train`. To silence this, pass head=None.",
+            "speed, give as `head` a smaller model of its family or a published drafter, or make "
+            "a head with `mtp train`. To silence this, pass head=None.",
             stacklevel=3,
         )
         return None

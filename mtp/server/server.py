@@ -10,11 +10,11 @@ from typing import Any
 
 import uvicorn
 
+from mtp.draft.head import AnyHead
 from mtp.engine.engine import Engine
 from mtp.engine.prefix_cache import PrefixCache
 from mtp.generation.api import checked_drafting
 from mtp.generation.override import enable
-from mtp.head.module import Head
 from mtp.server.app import build_app
 from mtp.server.errors import ApiError
 from mtp.server.model import ServedModel
@@ -29,7 +29,7 @@ class Server:
     def __init__(
         self,
         model: ServedModel,
-        head: Head | None,
+        head: AnyHead | None,
         drafts: dict[str, Any],
         limits: Limits,
         address: tuple[str, int],

@@ -1,0 +1,136 @@
+"""`mtp.load_head`: telling which kind of drafter a source holds, and loading it."""
+
+import os
+from dataclasses import dataclass, field, replace
+from typing import Unpack
+
+from transformers import PreTrainedModel
+
+from mtp.checkpoint import loading as mtp_heads
+from mtp.checkpoint.files import Checkpoint
+from mtp.checkpoint.layout import NoHeadError
+from mtp.checkpoint.location import HubOptions, check_hub_options
+from mtp.checkpoint.shipped import head_for_name
+from mtp.draft.head import AnyHead
+from mtp.draft.model import DraftModel
+from mtp.draft.stored import StoredDrafter
+from mtp.draft.stored_model import Size, StoredModel, loaded_model
+from mtp.errors import CheckpointError
+from mtp.model.spec import ModelSpec
+from mtp_kernels.backend import Backend
+
+Source = str | os.PathLike[str]
+
+# Those that are known by their files. A model is a drafter only by being smaller than the base.
+KINDS: tuple[type[StoredDrafter], ...] = ()
+
+
+def load_head(
+    base: PreTrainedModel,
+    source: Source | PreTrainedModel | None = None,
+    backend: Backend = "auto",
+    convention: str | None = None,
+    *,
+    draft_vocab: int | None = None,
+    revision: str | None = None,
+    **hub: Unpack[HubOptions],
+) -> AnyHead:
+    """Load what drafts for `base`: an MTP head, a published drafter, or a smaller model.
+
+    `source` is a folder, a file or a hub id, at `revision`. A model, a bundle or an adapter stands
+    for its MTP head if that fits the base, and otherwise drafts as a smaller model, which may also
+    be one that is loaded. Without `source`, the head is the base's own, or else one that we ship.
+    `convention` is "ernie" or "vllm-legacy", and overrides what an MTP head's config says. With
+    `draft_vocab`, a head drafts only so many of the first token ids, and the special tokens.
+    `token`, `cache_dir`, `local_files_only`, `force_download` and `subfolder` are as in
+    `from_pretrained`.
+    """
+    return Loader(source, backend, convention, draft_vocab, revision, hub)(base)
+
+
+def published_drafter(
+    source: Source, revision: str | None = None, **hub: Unpack[HubOptions]
+) -> StoredDrafter | None:
+    """Return None for anything that isn't one of `KINDS`."""
+    if head_for_name(source):  # That needs no network.
+        return None
+    try:
+        checkpoint = Checkpoint(source, revision, **hub)
+        if not checkpoint.config:
+            return None
+    except CheckpointError:  # It may be a GGUF. If not, looking for a head explains the fault.
+        return None
+    return next(filter(None, (kind.recognise(checkpoint) for kind in KINDS)), None)
+
+
+@dataclass(frozen=True)
+class Loader:
+    """The arguments of `load_head`, for any base."""
+
+    source: Source | PreTrainedModel | None = None
+    backend: Backend = "auto"
+    convention: str | None = None
+    draft_vocab: int | None = None
+    revision: str | None = None
+    hub: HubOptions = field(default_factory=HubOptions)
+    trust_remote_code: bool = False  # which only the commands offer
+
+    def __call__(self, base: PreTrainedModel) -> AnyHead:
+        mtp_heads.check_arguments(base, self.draft_vocab)
+        check_hub_options(self.hub)
+        source = self.source
+        if isinstance(source, PreTrainedModel):
+            name = source.name_or_path or f"the {type(source).__name__}"
+            self._refuse(name, StoredModel.kind, "convention", "draft_vocab", "backend", "revision")
+            return loaded_model(source, base, self._spec(name))
+        if not isinstance(source, str | os.PathLike | None):
+            raise TypeError(
+                "source must be a path, a hub id or a transformers model, got "
+                f"{type(source).__name__}; of the pair that mtp.load returns, pass the first"
+            )
+        if source is not None and (stored := published_drafter(source, self.revision, **self.hub)):
+            self._refuse(stored.checkpoint.source, stored.kind, "convention")
+            return self._following(stored.load(base, self.backend, self.draft_vocab))
+        try:
+            return mtp_heads.load_head(
+                base,
+                source,
+                self.backend,
+                self.convention,
+                draft_vocab=self.draft_vocab,
+                revision=self.revision,
+                **self.hub,
+            )
+        except CheckpointError as error:
+            model = None if source is None else StoredModel.find(self._spec(source))
+            if model is None or _was_meant_as_a_head(model, base, error):
+                raise
+        self._refuse(model.spec.source, model.kind, "convention", "draft_vocab", "backend")
+        return self._following(model.load(base))
+
+    def _spec(self, source: Source) -> ModelSpec:
+        spec = ModelSpec(os.fspath(source), revision=self.revision, hub=self.hub)
+        return replace(spec, trust_remote_code=self.trust_remote_code)
+
+    def _refuse(self, name: str, kind: str, *settings: str) -> None:
+        for setting in settings:
+            if getattr(self, setting) != getattr(Loader, setting):
+                raise ValueError(
+                    f"{name} is a drafter of the kind {kind!r}, to which {setting} doesn't apply; "
+                    "leave that out"
+                )
+
+    def _following(self, drafter: DraftModel) -> DraftModel:
+        # A drafter may get pickled with its base, and its files are cached by now.
+        drafter.reload = replace(self, hub=self.hub | {"token": None, "force_download": False})
+        return drafter
+
+
+def _was_meant_as_a_head(model: StoredModel, base: PreTrainedModel, error: CheckpointError) -> bool:
+    """Say whether the fault of a model's head is the thing to report."""
+    own = Size.of(base)
+    layers, hidden = (model.settings.get(key) for key in ("num_hidden_layers", "hidden_size"))
+    if (layers, hidden) == (own.layers, own.hidden):
+        return True
+    # A head of another width can't be the base's, whatever else is wrong with it.
+    return hidden in (None, own.hidden) and not isinstance(error, NoHeadError)
