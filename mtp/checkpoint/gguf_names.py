@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
@@ -52,10 +52,9 @@ def models_in(folder: Path, kind: str | None) -> list[str]:
 
     if kind is None and has_checkpoint(names("*")):
         return []
-    models = models_among(names("*"))
-    if kind is not None or not models:  # Repositories give a split model a folder of its own.
-        models += models_among(names("*/*"))
-    return models
+    own = names("*")
+    # Repositories give a split model a folder of its own.
+    return models_among(own if kind is None and any(map(_is_model, own)) else own + names("*/*"))
 
 
 def has_checkpoint(names: Iterable[str]) -> bool:
@@ -73,9 +72,11 @@ def parts_of(name: str) -> tuple[str, ...]:
     return tuple(f"{name[: part.start()]}-{n:05}-of-{part[1]}{part[2]}" for n in numbers)
 
 
-def models_among(names: Iterable[str]) -> list[str]:
-    """Name each model's first file."""
-    return sorted({parts_of(name)[0] for name in names if _is_model(name)})
+def models_among(names: Collection[str]) -> list[str]:
+    """Name each model's first file. A place that has only heads stands for those."""
+    return sorted(
+        {parts_of(name)[0] for name in names if _is_model(name)} or heads_among(names, "")
+    )
 
 
 def heads_among(names: Iterable[str], model: str) -> list[str]:

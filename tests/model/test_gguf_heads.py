@@ -79,8 +79,9 @@ def test_the_head_beside_a_file_is_the_one_that_fits_and_is_named_most_alike(che
     zeros = {name: 0 * tensor for name, tensor in qwen.head_tensors.items()}
     write_gguf(tmp_path / "mtp-another-F32.gguf", qwen.base, "F32", head=zeros, only_head=True)
     assert_drafts_as(qwen, mtp.load_head(load(tmp_path / "big-F32.gguf"), backend="torch"))
+    assert_drafts_as(qwen, mtp.load_head(qwen.base, tmp_path / "MTP", "torch"))
     with pytest.raises(mtp.CheckpointError, match="holds only an MTP head"):
-        load(tmp_path / "mtp-big-F32.gguf")
+        load(tmp_path / "MTP")
 
 
 def test_a_head_that_lacks_a_tensor_is_refused(qwen, tmp_path):

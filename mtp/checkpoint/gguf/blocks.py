@@ -92,7 +92,9 @@ def _spread(data: Words, width: int, run: int, low: int = 0) -> Words:
 def _five_bits(nibbles: Words, high: Words) -> Words:
     """`high` has a bit for each integer. The product puts four of them in four bytes."""
     fours = high >> np.arange(0, 32, 4, dtype=np.uint32)[:, None] & 0xF
-    return _spread(nibbles, 4, 16) | (fours * 0x204081 & _EACH_BYTE) << 4
+    values = _spread(nibbles, 4, 16)
+    values |= (fours * np.uint32(0x204081) & _EACH_BYTE) << 4
+    return values
 
 
 def _six_bit_groups(packed: Words) -> Words:

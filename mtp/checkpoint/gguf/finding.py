@@ -46,7 +46,7 @@ def head_of_base(
     base: "PreTrainedModel", revision: str | None, **hub: Unpack[HubOptions]
 ) -> Checkpoint:
     """transformers doesn't record which file it loaded, so any of the base's sizes may be that."""
-    name, config = base.name_or_path, base.config.get_text_config()
+    name, config = str(base.name_or_path), base.config.get_text_config()
     known: GgufSource | None = getattr(base, SOURCE_ATTRIBUTE, None)
     sources: Iterable[GgufSource] = (
         [known.pinned(**hub)] if known else models_at_hand(name, revision, **hub)
