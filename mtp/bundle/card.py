@@ -7,23 +7,29 @@ from huggingface_hub import ModelCard
 
 from mtp.bundle.model_files import licence_files
 from mtp.checkpoint.files import Checkpoint
-from mtp.checkpoint.finding import BUNDLED_HEAD, HOOK_FILE
+from mtp.checkpoint.finding import BUNDLED_DRAFTER, BUNDLED_HEAD, HOOK_FILE
+from mtp.draft.head import MtpDraft
 from mtp.head.sharing import CARD_FILE, TAGS, front_matter, hub_name
 
 _INHERITED = ("license", "license_name", "license_link", "language")
 
 
-def bundle_card(base: Checkpoint, is_merged: bool, has_code: bool) -> str:
+def bundle_card(base: Checkpoint, is_merged: bool, has_code: bool, kind: str) -> str:
     name = hub_name(base.source)
     fields = {"base_model": name, "library_name": "transformers", "pipeline_tag": "text-generation"}
     model = f"`{name}`" if name else "a language model"
     code = ", and the model's own code" * has_code
+    title, what, it, place = kind, "a multi-token-prediction head", "head", BUNDLED_HEAD
+    licence = "licence applies"
+    if kind != MtpDraft.kind:
+        title, what, it, place = "drafter", f"a drafter ({kind})", "drafter", BUNDLED_DRAFTER
+        licence += ", and so does the drafter's"
     return f"""{front_matter(_inherited(base) | fields | {"tags": [*TAGS, "custom_generate"]})}
-# A model with its MTP head
+# A model with its {title}
 
-This is {model}{" with an adapter merged in" * is_merged}, and a multi-token-prediction head for it.
-The head drafts tokens and the model checks them, so the same text arrives sooner. The model's
-licence applies. With fused-mtp installed, and this folder or repository as `BUNDLE`:
+This is {model}{" with an adapter merged in" * is_merged}, and {what} for it.
+The {it} drafts tokens and the model checks them, so the same text arrives sooner. The model's
+{licence}. With fused-mtp installed, and this folder or repository as `BUNDLE`:
 
 ```sh
 mtp chat BUNDLE{" --trust-remote-code" * has_code}
@@ -38,7 +44,7 @@ print(chat([{{"role": "user", "content": "Why is the sky blue?"}}]))
 ```
 
 `trust_remote_code` runs `{HOOK_FILE}`{code}.
-That file makes `generate` draft with the head in `{BUNDLED_HEAD}/`. Any other program can ignore
+That file makes `generate` draft with the {it} in `{place}/`. Any other program can ignore
 both, and load this as an ordinary model.
 """
 

@@ -1,16 +1,16 @@
-"""What a bundle's `custom_generate/generate.py` calls. Bundles on the hub name `generate_v1`."""
+"""What a bundle's `custom_generate/generate.py` calls. Bundles on the hub name these functions."""
 
 import threading
 from typing import Any
 
-from mtp.checkpoint.loading import load_head
+from mtp.draft.loading import load_head
 from mtp.generation.override import enable, is_bundle_hook
 
 # transformers checks a plain import itself, and would advise installing another project's `mtp`.
-HOOK = '''"""Makes `generate` draft with the head in mtp_head/. fused-mtp bundle, format 1."""
+_HOOK = '''"""Makes `generate` draft with {summary}, format {format}."""
 
 try:
-    from mtp.bundle.entry import generate_v1
+    from mtp.bundle.entry import generate_v{format}
 except ImportError as error:
     raise ImportError(
         "This model drafts through fused-mtp: install or upgrade that package, or load the model "
@@ -19,11 +19,13 @@ except ImportError as error:
 
 
 def generate(*args, model, **kwargs):
-    return generate_v1(model, *args, **kwargs)
+    return generate_v{format}(model, *args, **kwargs)
 
 
 generate.enables_mtp = True
 '''
+HOOK = _HOOK.format(summary="the head in mtp_head/. fused-mtp bundle", format=1)
+DRAFTER_HOOK = _HOOK.format(summary="what is in drafter/. A bundle of fused-mtp", format=2)
 
 _FIRST_CALL = threading.Lock()
 
@@ -42,3 +44,7 @@ def generate_v1(model: Any, /, *args: Any, **kwargs: Any) -> Any:
             elif not is_bundle_hook(hook):
                 model.generate = hook
     return model._bundle_generate(*args, **kwargs)
+
+
+# A release that lacks this name can't read a bundle's `drafter/`, and the hook says to upgrade.
+generate_v2 = generate_v1

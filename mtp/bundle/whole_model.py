@@ -9,12 +9,15 @@ import torch
 from mtp.bundle import model_files
 from mtp.bundle.merging import merge_adapter
 from mtp.checkpoint.files import Checkpoint
-from mtp.checkpoint.finding import BUNDLED_HEAD, HOOK_FILE, find_head
+from mtp.checkpoint.finding import HOOK_FILE, bundle_format
 from mtp.checkpoint.layout import Layout, NoHeadError
 from mtp.checkpoint.loading import check_base
 from mtp.checkpoint.location import ADAPTER_FILE
 from mtp.checkpoint.reading import stored_embeddings
 from mtp.checkpoint.settings import declared_layers, text_settings
+from mtp.draft.loading import find_drafter
+from mtp.draft.stored import StoredDrafter
+from mtp.draft.stored_model import StoredModel
 from mtp.head.folder import CONFIG_FILE
 from mtp.model.loading import load_model
 from mtp.model.pretrained import stored_dtype
@@ -40,17 +43,16 @@ class WholeModel:
             )
         self._small_files = model_files.setting_files(self.base) | tokenizer
         self.code_request = model_files.code_request(self._small_files)
-        has = self.base.folder.has
-        if has(HOOK_FILE) and not has(f"{BUNDLED_HEAD}/{CONFIG_FILE}"):
+        if self.base.folder.has(HOOK_FILE) and bundle_format(self.base) is None:
             warnings.warn(f"The model's own {HOOK_FILE} gives way to ours.", stacklevel=1)
 
-    def head(self, source: str | None) -> Layout | None:
+    def head(self, source: str | None) -> Layout | StoredDrafter | StoredModel | None:
         """Return None only if no head was named, and the model neither has nor promises one."""
         if source is not None:
-            return find_head(source)
+            return find_drafter(self._spec, source)
         model_files.fetch_weights(self.base)  # A model whose head we ship is known by them.
         try:
-            return find_head(self._spec.source, self._spec.revision)
+            return find_drafter(self._spec, None)
         except NoHeadError:
             if declared_layers(self.base.config):
                 raise

@@ -1,8 +1,10 @@
 """The head that a name stands for. `load_head` and every command find theirs here."""
 
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
 from torch import Tensor
@@ -21,10 +23,24 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 BUNDLED_HEAD = "mtp_head"
+BUNDLED_DRAFTER = "drafter"  # of any other kind, in format 2
 HOOK_FILE = "custom_generate/generate.py"
+# Releases that know only format 1 look for its words, and take any other for a plain model.
+_BUNDLE_FORMAT = re.compile(rb"(?:fused-mtp bundle|A bundle of fused-mtp), format (\d{1,9})")
 
 Source = str | os.PathLike[str]
 Reader = Callable[[Checkpoint], Layout]
+
+
+class BundledDrafterError(CheckpointError):
+    """Whoever takes other kinds than an MTP head goes on from `folder`."""
+
+    def __init__(self, source: str, folder: Path) -> None:
+        super().__init__(
+            f"{source} is a bundle whose drafter is not an MTP head, and this takes only those; "
+            "give a head folder, or a model that has a head"
+        )
+        self.folder = folder
 
 
 def find_head(
@@ -118,17 +134,30 @@ def _in_model(checkpoint: Checkpoint, read: Reader) -> Layout:
         return read(Checkpoint(shipped))
 
 
+def bundle_format(checkpoint: Checkpoint) -> int | None:
+    folder = checkpoint.folder
+    found = folder.has(HOOK_FILE) and _BUNDLE_FORMAT.search(folder.fetch(HOOK_FILE).read_bytes())
+    return int(found[1]) if found else None
+
+
 def _bundled(checkpoint: Checkpoint) -> Checkpoint | None:
     folder = checkpoint.folder
     if checkpoint.is_one_file:
         return None
     if not folder.has(f"{BUNDLED_HEAD}/{CONFIG_FILE}"):
-        if folder.has(HOOK_FILE) and b"fused-mtp bundle" in folder.fetch(HOOK_FILE).read_bytes():
+        if (format := bundle_format(checkpoint)) is None:
+            return None
+        if format > 2:
             raise CheckpointError(
-                f"{checkpoint.source} is a bundle that has lost its head, {BUNDLED_HEAD}/; "
-                "download or copy it again, or name another head"
+                f"{checkpoint.source} is a bundle of format {format}; upgrade fused-mtp"
             )
-        return None
+        if format == 2 and [folder.fetch(name) for name in folder.names(BUNDLED_DRAFTER)]:
+            raise BundledDrafterError(checkpoint.source, folder.path / BUNDLED_DRAFTER)
+        raise CheckpointError(
+            f"{checkpoint.source} is a bundle that has lost its head, "
+            f"{BUNDLED_DRAFTER if format == 2 else BUNDLED_HEAD}/; download or copy it again, or "
+            "name another head"
+        )
     for name in (CONFIG_FILE, WEIGHTS_FILE):
         folder.fetch(f"{BUNDLED_HEAD}/{name}")
     return Checkpoint(folder.path / BUNDLED_HEAD)

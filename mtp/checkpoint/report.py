@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from mtp.checkpoint.files import Checkpoint
-from mtp.checkpoint.finding import find_head
+from mtp.checkpoint.finding import BundledDrafterError, find_head
 from mtp.checkpoint.formats import FLOAT_TYPES
 from mtp.checkpoint.layout import Layout, find_layout
 from mtp.checkpoint.location import Repository
@@ -30,6 +30,8 @@ class Report:
     base_tensors: int = 0
     warnings: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    kind: str | None = None  # of drafter
+    facts: dict[str, Any] = field(default_factory=dict)  # of any kind but an MTP head
 
 
 def inspect_checkpoint(source: str, revision: str | None = None) -> Report:
@@ -42,6 +44,8 @@ def inspect_checkpoint(source: str, revision: str | None = None) -> Report:
 
     try:
         _describe(report, find_head(source, revision, read))
+    except BundledDrafterError:
+        raise
     except CheckpointError as error:
         report.problems.append(str(error))
     return report

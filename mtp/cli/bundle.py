@@ -32,14 +32,12 @@ def add_parser(commands: Commands) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from mtp.bundle.card import bundle_card, has_licence
-    from mtp.bundle.entry import HOOK
-    from mtp.bundle.whole_model import WholeModel, check_fit
-    from mtp.checkpoint.finding import BUNDLED_HEAD, HOOK_FILE
-    from mtp.checkpoint.reading import read_layout
-    from mtp.cli.head import how_to_train
+    from mtp.bundle.carrying import write_with
+    from mtp.bundle.whole_model import WholeModel
+    from mtp.cli.head import OTHER_KINDS, how_to_train
     from mtp.cli.models import prepare, refuse_quantized
     from mtp.files import write_text, writing
-    from mtp.head.sharing import CARD_FILE, write_shared
+    from mtp.head.sharing import CARD_FILE
 
     if arguments.head == NO_HEAD:
         raise ValueError(f"a bundle is a model with its head; leave out --head {NO_HEAD}")
@@ -49,16 +47,14 @@ def run(arguments: argparse.Namespace) -> None:
         model = WholeModel(spec)
         if arguments.dtype and not model.is_adapter:
             raise ValueError("--dtype is for an adapter, and a whole model is copied; leave it out")
-        if (layout := model.head(arguments.head)) is None:
+        if (drafter := model.head(arguments.head)) is None:
             arguments.dtype = None  # It is the stored type here, and not one to train in.
-            raise ValueError(f"{arguments.model} has no MTP head; {how_to_train(arguments)}")
-        head = read_layout(layout)
-        model.write(folder, arguments.dtype or "auto")
-        check_fit(layout, folder)
-        write_shared(folder / BUNDLED_HEAD, head.config, head.state, head.draft_vocab)
-        write_text(folder / HOOK_FILE, HOOK)
+            raise ValueError(
+                f"{arguments.model} has no MTP head; {how_to_train(arguments)}. {OTHER_KINDS}"
+            )
+        kind = write_with(model, drafter, folder, arguments.dtype or "auto")
         has_code = model.code_request is not None
-        write_text(folder / CARD_FILE, bundle_card(model.base, model.is_adapter, has_code))
+        write_text(folder / CARD_FILE, bundle_card(model.base, model.is_adapter, has_code, kind))
     if not has_licence(model.base):
         warnings.warn(
             f"No licence was found among the files of {model.base.source}, so the bundle has "

@@ -75,11 +75,13 @@ def run(arguments: argparse.Namespace) -> None:
     from mtp.checkpoint.gguf.checkpoint import GgufCheckpoint
     from mtp.checkpoint.location import Repository
     from mtp.checkpoint.reading import read_layout
+    from mtp.draft.loading import require_mtp_head
     from mtp.evaluate.text import printable
     from mtp.files import writing
     from mtp.head.folder import write_files
     from mtp.vllm_plugin import speculative_config
 
+    require_mtp_head(arguments.checkpoint, arguments.revision, "mtp extract")
     with writing(arguments.out, "new folder") as folder:
         layout = find_head(arguments.checkpoint, arguments.revision)
         checkpoint, base = layout.checkpoint, layout.config.base_model

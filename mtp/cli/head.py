@@ -15,6 +15,8 @@ from mtp.cli.options import NO_HEAD, base_option_words
 from mtp.draft.head import AnyHead
 from mtp.draft.loading import Loader
 
+OTHER_KINDS = "With no training, --head takes a smaller model of its family, or a published drafter"
+
 
 def drafting_head(base: PreTrainedModel, arguments: argparse.Namespace) -> AnyHead | None:
     """Load the head that the options ask for, or say how to get one."""
@@ -54,8 +56,7 @@ def suggest_training(arguments: argparse.Namespace, error: NoHeadError | None = 
     original = "give --head ORIGINAL if its original checkpoint has a head, or "
     warnings.warn(
         f"{arguments.model} has no MTP head, so it runs without one. For more speed, "
-        f"{original * names_a_gguf(arguments.model)}{how_to_train(arguments)}. Without "
-        "training, --head also takes a smaller model of the same family, or a published drafter.",
+        f"{original * names_a_gguf(arguments.model)}{how_to_train(arguments)}. {OTHER_KINDS}.",
         stacklevel=1,
     )
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def add_parser(commands: Commands) -> None:
-    summary = "describe the head in a checkpoint, from its headers alone"
+    summary = "describe a head or another drafter, from its headers alone"
     parser = commands.add_parser("inspect", help=summary, description=summary)
     add_checkpoint_options(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -22,18 +22,33 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from mtp.checkpoint.report import inspect_checkpoint
+    from mtp.draft.report import inspect_drafter
     from mtp.errors import CheckpointError
     from mtp.evaluate.text import printable
 
-    report = inspect_checkpoint(arguments.checkpoint, arguments.revision)
+    report = inspect_drafter(arguments.checkpoint, arguments.revision)
     lines = (printable(line.replace("\n", "\\n")) for line in _lines(report))
     print(json.dumps(asdict(report), indent=2) if arguments.json else "\n".join(lines))
     if report.problems:
         raise CheckpointError(report.problems[0])
 
 
+def _facts(report: "Report") -> Iterator[str]:
+    rows = {"kind": report.kind}
+    if report.problems:
+        rows = {"family": "none found", "kind": f"{report.kind}, for a larger one of its family"}
+    elif report.found_in != report.source:
+        rows["found_in"] = report.found_in
+    width = max(map(len, rows | report.facts)) + 1
+    for name, value in (rows | report.facts).items():
+        shown = f"{value:,}" if type(value) is int else "not recorded" if value is None else value
+        yield f"{name.replace('_', ' ').capitalize() + ':':{width}} {shown}"
+
+
 def _lines(report: "Report") -> Iterator[str]:
+    if report.facts:
+        yield from _facts(report)
+        return
     yield f"Family:   {report.family or 'none found'}"
     if (config := report.config) is None:
         return

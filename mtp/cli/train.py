@@ -88,7 +88,10 @@ def run(arguments: argparse.Namespace) -> None:
     settings = _settings(arguments)  # First, so that the clock also counts importing torch.
 
     from mtp.data.sources import read_data
+    from mtp.draft.loading import require_mtp_head
 
+    if settings.init is not None:
+        require_mtp_head(settings.init, None, "mtp train --init")
     for source in settings.data:  # A mistake shows before the base has loaded.
         if (first := next(read_data([source]), None)) and first.text:
             print(

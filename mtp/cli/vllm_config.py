@@ -69,7 +69,13 @@ def _tuned(arguments: argparse.Namespace) -> dict[str, Any]:
     engine_args = arguments.engine_args or {}
     if not isinstance(more := engine_args.get("speculative_config") or {}, dict):
         raise ValueError(f"speculative_config in --engine-args must be an object, got {more!r}")
-    config = speculative_config(arguments.model, arguments.head) | more
+    config = speculative_config(arguments.model, arguments.head)
+    if config["method"] != "mtp":
+        raise ValueError(
+            f"--tune is for an MTP head, and this drafter has vLLM's method {config['method']!r}; "
+            "choose with --num-draft-tokens"
+        )
+    config |= more
     measured = measure(arguments.model, config, prompts, engine_args, arguments.temperature or 0.0)
     schedule = best_schedule(measured.seconds, measured.tokens_per_pass)
     lines = ["Requests  Drafts  Tokens per pass  Decoding, against no drafts"]

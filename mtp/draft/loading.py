@@ -1,20 +1,23 @@
 """`mtp.load_head`: telling which kind of drafter a source holds, and loading it."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Unpack
 
 from transformers import PreTrainedModel
 
 from mtp.checkpoint import loading as mtp_heads
 from mtp.checkpoint.files import Checkpoint
-from mtp.checkpoint.layout import NoHeadError
+from mtp.checkpoint.finding import BundledDrafterError, find_head
+from mtp.checkpoint.layout import Layout, NoHeadError
 from mtp.checkpoint.location import HubOptions, check_hub_options
 from mtp.checkpoint.shipped import head_for_name
 from mtp.draft.head import AnyHead
 from mtp.draft.model import DraftModel
 from mtp.draft.stored import StoredDrafter
-from mtp.draft.stored_model import Size, StoredModel, loaded_model
+from mtp.draft.stored_model import Shape, StoredModel, loaded_model
 from mtp.errors import CheckpointError
 from mtp.model.spec import ModelSpec
 from mtp_kernels.backend import Backend
@@ -54,6 +57,10 @@ def published_drafter(
     """Return None for anything that isn't one of `KINDS`."""
     if head_for_name(source):  # That needs no network.
         return None
+    if hub.get("force_download"):  # Another kind's loader will download its config again.
+        with suppress(CheckpointError):
+            if not published_drafter(source, revision, **hub | {"force_download": False}):
+                return None
     try:
         checkpoint = Checkpoint(source, revision, **hub)
         if not checkpoint.config:
@@ -61,6 +68,45 @@ def published_drafter(
     except CheckpointError:  # It may be a GGUF. If not, looking for a head explains the fault.
         return None
     return next(filter(None, (kind.recognise(checkpoint) for kind in KINDS)), None)
+
+
+def bundled_drafter(folder: Path) -> StoredDrafter | StoredModel:
+    if stored := published_drafter(folder) or StoredModel.find(ModelSpec(str(folder))):
+        return stored
+    raise CheckpointError(
+        f"{folder} holds no drafter that is known here; download or copy the bundle again, or "
+        "upgrade fused-mtp"
+    )
+
+
+def find_drafter(model: ModelSpec, source: Source | None) -> Layout | StoredDrafter | StoredModel:
+    """Choose as `load_head` will for that model, without loading either."""
+    if source is not None and (published := published_drafter(source)):
+        return published
+    spec = ModelSpec(os.fspath(source or ""), trust_remote_code=model.trust_remote_code)
+    small = StoredModel.find(spec) if source else None
+    base = StoredModel.find(model) if small else None
+    try:
+        head = find_head(source) if source else find_head(model.source, model.revision)
+    except CheckpointError as error:
+        if not (small and base) or _stands_for_its_head(small, base.shape, error):
+            if not isinstance(error, BundledDrafterError):
+                raise
+            return bundled_drafter(error.folder)
+    else:
+        if not (small and base) or _stands_for_its_head(small, base.shape, None):
+            return head
+    small.check_against(base)
+    return small
+
+
+def require_mtp_head(source: Source, revision: str | None, command: str) -> None:
+    """Looking for an MTP head in a published drafter would end in advice to train one."""
+    if stored := published_drafter(source, revision):
+        raise CheckpointError(
+            f"{stored.checkpoint.source} is a drafter of the kind {stored.kind!r}, and {command} "
+            "takes only an MTP head; to draft with it, give it to --head as it is"
+        )
 
 
 @dataclass(frozen=True)
@@ -103,8 +149,10 @@ class Loader:
             )
         except CheckpointError as error:
             model = None if source is None else StoredModel.find(self._spec(source))
-            if model is None or _was_meant_as_a_head(model, base, error):
-                raise
+            if model is None or _stands_for_its_head(model, Shape.of(base), error):
+                if not isinstance(error, BundledDrafterError):
+                    raise
+                return replace(self, source=error.folder, revision=None, hub={})(base)
         self._refuse(model.spec.source, model.kind, "convention", "draft_vocab", "backend")
         return self._following(model.load(base))
 
@@ -126,11 +174,9 @@ class Loader:
         return drafter
 
 
-def _was_meant_as_a_head(model: StoredModel, base: PreTrainedModel, error: CheckpointError) -> bool:
-    """Say whether the fault of a model's head is the thing to report."""
-    own = Size.of(base)
-    layers, hidden = (model.settings.get(key) for key in ("num_hidden_layers", "hidden_size"))
-    if (layers, hidden) == (own.layers, own.hidden):
+def _stands_for_its_head(model: StoredModel, base: Shape, fault: CheckpointError | None) -> bool:
+    """Say whether a model was named for its head, whose `fault` is then the thing to report."""
+    if model.shape == base:
         return True
     # A head of another width can't be the base's, whatever else is wrong with it.
-    return hidden in (None, own.hidden) and not isinstance(error, NoHeadError)
+    return model.shape.hidden in (None, base.hidden) and not isinstance(fault, NoHeadError)

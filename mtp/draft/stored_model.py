@@ -21,7 +21,7 @@ from mtp.draft.tokens import check_tokens, tokenizer_of
 from mtp.errors import CheckpointError, first_line
 from mtp.model.gguf import GgufSource, find_gguf
 from mtp.model.linear import is_quantized
-from mtp.model.loading import Loaded, load_model
+from mtp.model.loading import Loaded, load_model, load_tokenizer
 from mtp.model.narrow import load_if_fused
 from mtp.model.pretrained import empty_model
 from mtp.model.spec import ModelSpec
@@ -30,10 +30,23 @@ from mtp.target.prompts import PromptBatch
 from mtp.target.runner import input_device
 from mtp.target.selection import Targets
 
+_SHAPE_KEYS = "num_hidden_layers", "hidden_size"
 
-class Size(NamedTuple):
+
+class Shape(NamedTuple):
+    """What an adapter, a vision tower or added tokens leave as it is."""
+
     layers: int | None
     hidden: int | None
+
+    @classmethod
+    def of(cls, model: PreTrainedModel) -> Self:
+        config = model.config.get_text_config()
+        return cls(*(getattr(config, key, None) for key in _SHAPE_KEYS))
+
+
+class Size(NamedTuple):
+    shape: Shape
     parameters: int
 
     @classmethod
@@ -41,18 +54,10 @@ class Size(NamedTuple):
         if getattr(model, "hf_quantizer", None):  # Packed matrices hide their sizes.
             with torch.device("meta"):
                 model = type(model)(copy.deepcopy(model.config))
-        config = model.config.get_text_config()
-        layers, hidden = (
-            getattr(config, key, None) for key in ("num_hidden_layers", "hidden_size")
-        )
-        return cls(layers, hidden, model.num_parameters())
-
-    def is_like(self, other: "Size") -> bool:
-        """An adapter, a vision tower or added tokens don't make it another size of model."""
-        return (self.layers, self.hidden) == (other.layers, other.hidden)
+        return cls(Shape.of(model), model.num_parameters())
 
     def check_smaller(self, name: str, base: "Size") -> None:
-        if self.is_like(base) or self.parameters >= base.parameters:
+        if self.shape == base.shape or self.parameters >= base.parameters:
             raise CheckpointError(
                 f"{name} is no smaller than the base, so its drafts would save no time: it has "
                 f"{self.parameters:,} parameters, against {base.parameters:,}. Give the larger of "
@@ -89,13 +94,31 @@ class StoredModel:
             return dict(text_settings(self.files.config))
         return Parameters(self._gguf).settings
 
+    @property
+    def shape(self) -> Shape:
+        return Shape(*map(self.settings.get, _SHAPE_KEYS))
+
     @cached_property
     def size(self) -> Size:
         if isinstance(self.files, Checkpoint):
             return Size.of(empty_model(self.files, torch.float32, self.spec.trust_remote_code))
         file, layers = self._gguf, self._gguf.base_layers
         own = (tensor for name, tensor in file.tensors.items() if in_block(name)[0] < layers)
-        return Size(layers, file.size(".embedding_length"), sum(math.prod(t.shape) for t in own))
+        return Size(self.shape, sum(math.prod(t.shape) for t in own))
+
+    def facts(self) -> dict[str, Any]:
+        return {
+            "model_type": self.settings.get("model_type"),
+            "layers": self.size.shape.layers,
+            "hidden_size": self.size.shape.hidden,
+            "vocab_size": self.settings.get("vocab_size"),
+            "parameters": self.size.parameters,
+        }
+
+    def check_against(self, base: "StoredModel") -> None:
+        """Make those of `load`'s checks that need no weights."""
+        self.size.check_smaller(self.spec.source, base.size)
+        check_tokens(self.spec.source, load_tokenizer(self.spec), load_tokenizer(base.spec))
 
     def load(self, base: PreTrainedModel) -> SmallModel:
         self.size.check_smaller(self.spec.source, Size.of(base))

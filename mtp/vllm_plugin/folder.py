@@ -6,19 +6,17 @@ from pathlib import Path
 
 from huggingface_hub import cached_assets_path
 
-from mtp.checkpoint.finding import find_head
 from mtp.checkpoint.layout import Layout
 from mtp.checkpoint.reading import read_layout
 from mtp.checkpoint.settings import folder_config
 from mtp.head.folder import CONFIG_FILE, write_folder
 
 
-def head_folder(source: str | os.PathLike[str]) -> str:
-    """Return the path or hub id of the head that `source` stands for, as a head folder.
+def head_folder(layout: Layout, source: str | os.PathLike[str]) -> str:
+    """Return the path or hub id of a head that was found in `source`, as a head folder.
 
     A head that is inside a checkpoint is copied out once, to the hub's cache of assets.
     """
-    layout = find_head(source)
     if folder_config(layout.checkpoint) is not None and not Path(source).expanduser().is_file():
         return layout.checkpoint.address
     folder = cached_assets_path("fused-mtp", "heads", _identity(layout)).absolute()

@@ -19,17 +19,28 @@ def speculative_config(
     """Return vLLM's `speculative_config` for `head`, or else for `model`'s own or ours for it.
 
     Without `num_draft_tokens`, that is 3, or follows the load if the installed vLLM is for a CPU.
+    Other kinds than an MTP head get vLLM's own method, and the depth that they were made for.
     """
+    from mtp.checkpoint.layout import Layout
+    from mtp.draft.loading import find_drafter
+    from mtp.model.spec import ModelSpec
     from mtp.vllm_plugin.folder import head_folder
+    from mtp.vllm_plugin.own_methods import own_method
 
     drafts = DEFAULT_DRAFTS if num_draft_tokens is None else num_draft_tokens
     if type(drafts) is not int or not 1 <= drafts <= MAX_DRAFT_TOKENS:
         raise ValueError(
             f"num_draft_tokens must be 1 or more, up to {MAX_DRAFT_TOKENS}, got {drafts!r}"
         )
+    base = ModelSpec(os.fspath(model))
+    if not isinstance(found := find_drafter(base, head), Layout):
+        method = own_method(found, base)
+        if num_draft_tokens or "num_speculative_tokens" not in method:
+            method["num_speculative_tokens"] = drafts
+        return method
     config = {
         "method": "mtp",
-        "model": head_folder(head or model),
+        "model": head_folder(found, head or model),
         "num_speculative_tokens": drafts,
     }
     if find_spec("vllm") is None:

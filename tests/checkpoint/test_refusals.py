@@ -209,7 +209,7 @@ def test_a_native_head_for_another_base(clean):
             bases.random_base(
                 "llama", 0, hidden_size=128, num_attention_heads=4, num_key_value_heads=2
             ),
-            clean.folder,
+            clean.folder / "model.safetensors",  # The folder would draft as a smaller model.
         )
     with pytest.warns(UserWarning, match="weights differ"):
         mtp.load_head(tiny.guessable_model()[0], clean.folder)

@@ -18,6 +18,7 @@ from mtp.engine.engine import Engine
 from tests import tiny
 from tests.gguf_files import write_gguf
 from tests.server.client import HI, Client, free_port, is_listening, until
+from tests.siblings import save, siblings
 
 pytest.importorskip("prometheus_client", reason="needs the serve extra")
 PAGE = Path(__file__).parents[2] / "docs/walkthrough.md"
@@ -167,3 +168,13 @@ def test_a_taken_port_a_wrong_head_and_an_empty_key_end_it_before_it_listens(
     with pytest.raises(SystemExit, match="2"):
         main(["serve", *guessable])
     assert "--api-key" in capsys.readouterr().err
+
+
+def test_a_smaller_model_drafts_and_is_counted(tmp_path, capsys):
+    large, small = (save(model, tmp_path / str(n)) for n, model in enumerate(siblings()))
+    words = [large, "--head", small, "--device", "cpu", "--tree-size", 4]
+    text, metrics = while_serving(
+        words, lambda client: (client.say(temperature=0), client.http("/metrics").text)
+    )
+    assert text == generated(capsys, large, "--head", "none", "--device", "cpu")
+    assert float(re.search(r'mtp_accepted_tokens_total{source="head"} (\S+)', metrics)[1]) > 0

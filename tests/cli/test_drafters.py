@@ -1,0 +1,109 @@
+"""The commands, with other kinds of drafter than an MTP head."""
+
+import io
+import json
+import re
+import shutil
+from functools import partial
+
+import pytest
+
+import mtp
+from mtp.cli.main import main
+from tests import tiny
+from tests.gguf_files import write_gguf
+from tests.siblings import save, siblings
+
+pytestmark = pytest.mark.filterwarnings("ignore:No licence was found")
+SHORT = ["--device", "cpu", "--max-new-tokens", 24]
+CHAINS = ["--num-draft-tokens", 3, "--no-lookup"]
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root, (large, small) = tmp_path_factory.mktemp("drafters"), siblings()
+    save(large, root / "large")
+    save(small, root / "small")
+    write_gguf(root / "small.gguf", small)
+    small.resize_token_embeddings(tiny.VOCAB + 28, mean_resizing=False)
+    save(small, root / "padded")
+    return root
+
+
+@pytest.fixture
+def run(root, capsys, monkeypatch):
+    monkeypatch.chdir(root)
+
+    def run(*words, status=0):
+        capsys.readouterr()
+        assert main([*map(str, words)]) == status
+        return capsys.readouterr()
+
+    return run
+
+
+def test_generate_and_chat_name_the_kind(run, monkeypatch):
+    notes = run("generate", "large", "Hi", "--head", "small.gguf", *SHORT, *CHAINS, "--compare").err
+    assert "The texts are equal" in notes
+    assert "drafted with the smaller model, through our kernels on cpu" in notes
+    assert float(re.search(r"at (\S+) per pass", notes)[1]) > 1.5
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hi\nAgain\n"))
+    notes = run("chat", "large", "--head", "small", *SHORT, *CHAINS).err
+    assert notes.count("times in place of") == 2
+
+
+def test_eval_compares_kinds_in_one_table(run, guessable):
+    heads = ["--head", guessable[2], "--head", "small", "--head", "none"]
+    words = ["eval", "large", *heads, *SHORT, "--sample", 1]
+    out, table = run(*words, "--methods", "plain,head:3,tree:4", "--json")
+    report = json.loads(out)
+    assert report["settings"]["head_kinds"] == ["MTP head", "smaller model", None]
+    for name in ("head:3@1", "head:3@2", "tree:4@2"):
+        figures = report["overall"]["methods"][name]
+        assert figures["differing_prompts"] == []
+        assert figures["tokens_per_pass"] > 1.2
+    assert "@2 is small: smaller model." in table
+    assert "leave out --conventions" in run(*words, "--conventions", status=1).err
+
+
+@pytest.mark.parametrize("small", ["small", "small.gguf"])
+def test_a_bundle_carries_a_smaller_model(run, root, tmp_path, monkeypatch, small):
+    run("bundle", "large", "--head", small, "--out", out := tmp_path / "bundle")
+    assert not any(str(root).encode() in p.read_bytes() for p in out.rglob("*") if p.is_file())
+    # With these words in it, a release that knows only format 1 would look for mtp_head/.
+    assert "fused-mtp bundle" not in (out / "custom_generate/generate.py").read_text()
+    report = json.loads(run("inspect", out, "--json").out)
+    assert (report["kind"], report["facts"]["layers"]) == ("smaller model", 1)
+    assert report["facts"]["parameters"] == siblings()[1].num_parameters()
+
+    monkeypatch.setattr("mtp.bundle.entry.enable", partial(mtp.enable, tree_size=3))
+    model, ids = tiny.load_base(out, trust_remote_code=True), tiny.random_ids(1, 5)
+    expected = tiny.load_base(out).generate(ids, max_new_tokens=24)
+    assert model.generate(ids, max_new_tokens=24).equal(expected)
+    assert model.generate.stats.accepted_by_source["head"] > 0
+
+    run("bundle", out, "--out", again := tmp_path / "again")
+    assert "not an MTP head" in run("extract", again, "--out", tmp_path / "head", status=1).err
+    shutil.rmtree(again / "drafter")
+    assert "lost its head, drafter/" in run("generate", again, "Hi", *SHORT, status=1).err
+
+
+def test_a_bundle_refuses_a_larger_model(run, tmp_path):
+    words = ["bundle", "small", "--head", "large", "--out", tmp_path / "bundle"]
+    assert "no smaller than the base" in run(*words, status=1).err
+
+
+def test_inspect_describes_a_model_without_a_head_and_still_fails(run):
+    out, notes = run("inspect", "small.gguf", status=1)
+    assert re.search(r"Kind: +smaller model.*Layers: +1\n", out, re.DOTALL)
+    assert "no MTP head" in notes
+
+
+def test_vllm_gets_its_own_method(run, root):
+    config = json.loads(run("vllm-config", "large", "--head", "small").out)
+    expected = {"method": "draft_model", "model": str(root / "small"), "num_speculative_tokens": 3}
+    assert config == expected
+    config = json.loads(run("vllm-config", "large", "--head", "padded", *CHAINS[:1], 5).out)
+    assert (config["use_heterogeneous_vocab"], config["num_speculative_tokens"]) == (True, 5)
+    assert "mtp serve" in run("vllm-config", "large", "--head", "small.gguf", status=1).err
+    assert "MTP head" in run("vllm-config", "large", "--head", "small", "--tune", status=1).err
