@@ -28,6 +28,9 @@ class Ops(Protocol):
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 
+    def join(self, parts: Sequence[Tensor], norms: Sequence[Norm]) -> Tensor:
+        """Normalise each, and return them end to end."""
+
     def keep(self, x: Tensor) -> Tensor:
         """Return the same values, where no later operation overwrites them."""
 
@@ -91,6 +94,9 @@ class EagerOps:
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rms_norm(x, *norm)
+
+    def join(self, parts: Sequence[Tensor], norms: Sequence[Norm]) -> Tensor:
+        return torch.cat([self.norm(x, norm) for x, norm in zip(parts, norms, strict=True)], -1)
 
     def keep(self, x: Tensor) -> Tensor:
         return x

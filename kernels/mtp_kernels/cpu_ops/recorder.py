@@ -54,6 +54,13 @@ class Recorder:
         self._steps.append(norm_step(self._operands, x, norm, out))
         return out
 
+    def join(self, parts: Sequence[Tensor], norms: Sequence[Norm]) -> Tensor:
+        sizes = [x.shape[1] for x in parts]
+        out = self._buffer("joined", sum(sizes))
+        for x, norm, place in zip(parts, norms, out.split_with_sizes(sizes, 1), strict=True):
+            self._steps.append(norm_step(self._operands, x, norm, place))
+        return out
+
     def keep(self, x: Tensor) -> Tensor:
         out = torch.empty_like(x)
         self._steps.append(norm_step(self._operands, x, Norm(), out))
