@@ -84,7 +84,7 @@ def load_head(
     head.embeddings, head.output, head.backend = embeddings, output, backend
     head.follow, head.draft_format = Follower(base), format
     if draft_vocab is not None:
-        head.set_draft_vocab(by_rank(draft_vocab, len(output), _end_tokens(base)))
+        head.set_draft_vocab(by_rank(draft_vocab, len(output), end_tokens(base)))
     elif stored.draft_vocab is not None:
         kept = stored.draft_vocab[stored.draft_vocab < len(output)]
         head.set_draft_vocab(kept if len(kept) else None)
@@ -105,7 +105,7 @@ def check_arguments(base: object, draft_vocab: int | None) -> None:
         )
 
 
-def _end_tokens(base: PreTrainedModel) -> list[int]:
+def end_tokens(base: PreTrainedModel) -> list[int]:
     ends = getattr(getattr(base, "generation_config", None), "eos_token_id", None)
     return [] if ends is None else torch.as_tensor(ends).flatten().tolist()
 

@@ -1,6 +1,6 @@
 """The head's steps down a tree, a level at a time. All is device work, and so fits in a graph."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -26,7 +26,7 @@ from mtp_kernels.ops import Ops
 from mtp_kernels.settings import AttentionMetadata, Norm, Ranking
 from mtp_kernels.torch_norm import rms_norm
 
-_DESCRIPTIONS = {"triton": "Triton kernels", "cpu": "compiled kernels", "torch": "torch operations"}
+DESCRIPTIONS = {"triton": "Triton kernels", "cpu": "compiled kernels", "torch": "torch operations"}
 MAX_GRAPHED_ENTRIES = 16
 _FEW_ENTRIES = 6  # Up to this many cost no more than one does.
 
@@ -93,7 +93,7 @@ def backend_of(head: Head) -> ResolvedBackend:
 def describe_step(head: Head) -> str:
     """Say which code drafts for this head."""
     block = "transformers' decoder layer and " if drafts_eagerly(head.config) else ""
-    return f"{block}the {_DESCRIPTIONS[backend_of(head)]} on {head.output.device}"
+    return f"{block}the {DESCRIPTIONS[backend_of(head)]} on {head.output.device}"
 
 
 class FusedStep:
@@ -271,15 +271,27 @@ def search(
         else [torch.stack([*map(sampling.noise, range(max(depth, step.layers)))])]
     )
     function = partial(_search, step, sampling, depth, width)
-    count, device = entries.tokens.shape[1], step.cache.entries.device
+    key = sampling.k, sampling.temperature, depth, width
+    return Beam(*run_on_entries(function, key, step.cache, graphs, entries, *noise))
+
+
+def run_on_entries(
+    function: Callable[..., Tensors],
+    key: Hashable,
+    cache: KeyValueCache,
+    graphs: Graphs | None,
+    entries: Entries,
+    *more: Tensor,
+) -> Tensors:
+    """Give it the entries' tensors and `more`: as a graph, unless the entries are many."""
+    count, device = entries.tokens.shape[1], cache.entries.device
     if graphs is None or count > MAX_GRAPHED_ENTRIES:
-        return Beam(*function(*(t.to(device, non_blocking=True) for t in entries), *noise))
+        return function(*(t.to(device, non_blocking=True) for t in entries), *more)
     tokens, hidden, positions = entries
     if padding := bucket(count) - count:
         tokens, positions = F.pad(tokens, (padding, 0)), F.pad(positions, (padding, 0), value=-1)
         hidden = F.pad(hidden, (0, 0, padding, 0))
-    key = sampling.k, sampling.temperature, depth, width
-    return Beam(*graphs.run(function, (tokens, hidden, positions, *noise), key))
+    return graphs.run(function, (tokens, hidden, positions, *more), key)
 
 
 def _search(

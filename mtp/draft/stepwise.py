@@ -57,7 +57,7 @@ class StepProposer(ModelProposer):
         self._longest = max(len(row.states) for row in rows.values()) + depth * width
         self.step.reserve(self._longest, max(rows) + 1)
         self._batch = self.batch_size([*rows])
-        entries = self._unread_entries(rows)
+        entries = unread_entries(rows, self._batch, self.step.layers)
         if self._graphs is not None:
             beam = self.beam(entries, sampling, depth, width)
             table = torch.cat([beam[0], beam[1].double(), beam[2][..., None]], 2).tolist()
@@ -107,22 +107,23 @@ class StepProposer(ModelProposer):
             picked += [(*branch, token) for token in tokens]
             self.note(row, branch, tokens, values[k:])
 
-    def _unread_entries(self, rows: Mapping[int, Text]) -> Entries:
-        """Collect what the rows have gained since the head last ran for them."""
-        firsts = {}
-        for number, row in rows.items():
-            # A row with nothing new drafts from its newest entry again. In further layers the
-            # newest entries held drafts in place of tokens, which are known by now.
-            first = min(row.observed - self.step.layers + 1, len(row.states) - 1)
-            firsts[number], row.observed = max(first, 0), len(row.states)
-        states = {n: torch.stack(row.states[firsts[n] :]) for n, row in rows.items()}
-        like = max(states.values(), key=len)
-        hidden = like[None] if self._batch == 1 else like.new_zeros(self._batch, *like.shape)
-        table = np.zeros((2, self._batch, len(like)), np.int64)
-        table[1] = -1
-        for n, row in rows.items():
-            count = len(states[n])
-            table[:, n, -count:] = row.tokens[-count:], range(firsts[n], len(row.states))
-            if self._batch > 1:
-                hidden[n, -count:] = states[n]
-        return Entries(torch.from_numpy(table[0]), hidden, torch.from_numpy(table[1]))
+
+def unread_entries(rows: Mapping[int, Text], batch: int, layers: int = 1) -> Entries:
+    """Collect what the rows have gained since the head last ran for them."""
+    firsts = {}
+    for number, row in rows.items():
+        # A row with nothing new drafts from its newest entry again. In further layers the
+        # newest entries held drafts in place of tokens, which are known by now.
+        first = min(row.observed - layers + 1, len(row.states) - 1)
+        firsts[number], row.observed = max(first, 0), len(row.states)
+    states = {n: torch.stack(row.states[firsts[n] :]) for n, row in rows.items()}
+    like = max(states.values(), key=len)
+    hidden = like[None] if batch == 1 else like.new_zeros(batch, *like.shape)
+    table = np.zeros((2, batch, len(like)), np.int64)
+    table[1] = -1
+    for n, row in rows.items():
+        count = len(states[n])
+        table[:, n, -count:] = row.tokens[-count:], range(firsts[n], len(row.states))
+        if batch > 1:
+            hidden[n, -count:] = states[n]
+    return Entries(torch.from_numpy(table[0]), hidden, torch.from_numpy(table[1]))
