@@ -14,6 +14,8 @@ from mtp.checkpoint.finding import BundledDrafterError, find_head
 from mtp.checkpoint.layout import Layout, NoHeadError
 from mtp.checkpoint.location import HubOptions, check_hub_options
 from mtp.checkpoint.shipped import head_for_name
+from mtp.draft.dflash import StoredDFlash, StoredDSpark
+from mtp.draft.eagle3 import StoredEagle3
 from mtp.draft.head import AnyHead
 from mtp.draft.model import DraftModel
 from mtp.draft.stored import StoredDrafter
@@ -25,7 +27,7 @@ from mtp_kernels.backend import Backend
 Source = str | os.PathLike[str]
 
 # Those that are known by their files. A model is a drafter only by being smaller than the base.
-KINDS: tuple[type[StoredDrafter], ...] = ()
+KINDS: tuple[type[StoredDrafter], ...] = (StoredEagle3, StoredDFlash, StoredDSpark)
 
 
 def load_head(
