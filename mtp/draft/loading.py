@@ -84,6 +84,8 @@ def bundled_drafter(folder: Path) -> StoredDrafter | StoredModel:
 def find_drafter(model: ModelSpec, source: Source | None) -> Layout | StoredDrafter | StoredModel:
     """Choose as `load_head` will for that model, without loading either."""
     if source is not None and (published := published_drafter(source)):
+        if base := StoredModel.find(model):
+            base.check_drafter(published)
         return published
     spec = ModelSpec(os.fspath(source or ""), trust_remote_code=model.trust_remote_code)
     small = StoredModel.find(spec) if source else None

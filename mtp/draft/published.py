@@ -144,18 +144,7 @@ class PublishedDraft(DraftModel):
         return Ranking(k, self.stored.logit_scale, cap, temperature, self.token_ids)
 
     def _mismatch(self, base: PreTrainedModel, output: torch.Size) -> str | None:
-        stored, layers = self.stored, base.config.get_text_config().num_hidden_layers
-        if output[1] != stored.base_hidden:
-            cause = f"a hidden size of {stored.base_hidden}, and this one has {output[1]}"
-        elif output[0] != stored.vocabulary:
-            cause = f"{stored.vocabulary} tokens, and this one has {output[0]}"
-        elif stored.base_layers not in (0, layers):
-            cause = f"{stored.base_layers} layers, and this one has {layers}"
-        elif not all(0 <= tap < layers for tap in self.taps):
-            cause = f"the layers {list(self.taps)}, counting from 0, and this one has {layers}"
-        else:
-            return None
-        return f"{self.source} drafts for a base with {cause}; use a drafter made for this model"
+        return self.stored.mismatch(base.config.get_text_config().num_hidden_layers, *output)
 
     def _tokens(
         self, reader: TensorReader, base: PreTrainedModel, size: int | None

@@ -107,6 +107,20 @@ class PublishedDrafter(StoredDrafter):
     def taps(self, base_layers: int) -> tuple[int, ...]:
         """Say which layers' inputs it reads, in a base with that many."""
 
+    def mismatch(self, layers: int, vocabulary: int, hidden: int) -> str | None:
+        taps, name = self.taps(layers), self.checkpoint.source
+        if hidden != self.base_hidden:
+            cause = f"a hidden size of {self.base_hidden}, and this one has {hidden}"
+        elif vocabulary != self.vocabulary:
+            cause = f"{self.vocabulary} tokens, and this one has {vocabulary}"
+        elif self.base_layers not in (0, layers):
+            cause = f"{self.base_layers} layers, and this one has {layers}"
+        elif not all(0 <= tap < layers for tap in taps):
+            cause = f"the layers {list(taps)}, counting from 0, and this one has {layers}"
+        else:
+            return None
+        return f"{name} drafts for a base with {cause}; use a drafter made for this model"
+
     def setting(self, name: str, kind: type[T], default: T | None = None) -> T:
         self._read.add(name)
         value: Any = default if self._settings.get(name) is None else self._settings[name]

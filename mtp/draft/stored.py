@@ -26,6 +26,10 @@ class StoredDrafter(ABC):
         """Raise `CheckpointError` if it is for another base. See `mtp.load_head`."""
 
     @abstractmethod
+    def mismatch(self, layers: int, vocabulary: int, hidden: int) -> str | None:
+        """Say why it can't draft for a base of those sizes, with the remedy."""
+
+    @abstractmethod
     def facts(self) -> dict[str, Any]:
         """Describe it for `mtp inspect`, in values that JSON takes."""
 

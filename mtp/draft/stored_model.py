@@ -17,6 +17,7 @@ from mtp.checkpoint.schemes import head_tensors, layer_numbers
 from mtp.checkpoint.settings import text_settings
 from mtp.draft.model import output_shape
 from mtp.draft.small_model import SmallModel
+from mtp.draft.stored import StoredDrafter
 from mtp.draft.tokens import check_tokens, tokenizer_of
 from mtp.errors import CheckpointError, first_line
 from mtp.model.gguf import GgufSource, find_gguf
@@ -119,6 +120,17 @@ class StoredModel:
         """Make those of `load`'s checks that need no weights."""
         self.size.check_smaller(self.spec.source, base.size)
         check_tokens(self.spec.source, load_tokenizer(self.spec), load_tokenizer(base.spec))
+
+    def check_drafter(self, drafter: StoredDrafter) -> None:
+        """As a base. If the config has other names for its sizes, only loading tells."""
+        (layers, hidden), vocabulary = self.shape, self.settings.get("vocab_size")
+        if (
+            layers
+            and hidden
+            and vocabulary
+            and (cause := drafter.mismatch(layers, vocabulary, hidden))
+        ):
+            raise CheckpointError(cause)
 
     def load(self, base: PreTrainedModel) -> SmallModel:
         self.size.check_smaller(self.spec.source, Size.of(base))

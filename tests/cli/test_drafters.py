@@ -10,12 +10,13 @@ import pytest
 
 import mtp
 from mtp.cli.main import main
-from tests import tiny
+from tests import drafters, tiny
 from tests.gguf_files import write_gguf
 from tests.siblings import save, siblings
 
 pytestmark = pytest.mark.filterwarnings("ignore:No licence was found")
 SHORT = ["--device", "cpu", "--max-new-tokens", 24]
+PUBLISHED = {"eagle3": "EAGLE-3", "dflash": "DFlash", "dspark": "DSpark"}
 CHAINS = ["--num-draft-tokens", 3, "--no-lookup"]
 
 
@@ -27,6 +28,9 @@ def root(tmp_path_factory):
     write_gguf(root / "small.gguf", small)
     small.resize_token_embeddings(tiny.VOCAB + 28, mean_resizing=False)
     save(small, root / "padded")
+    save(drafters.base_model(), root / "deep")
+    for method in PUBLISHED:
+        drafters.save_drafter(root / method, method)
     return root
 
 
@@ -107,3 +111,24 @@ def test_vllm_gets_its_own_method(run, root):
     assert (config["use_heterogeneous_vocab"], config["num_speculative_tokens"]) == (True, 5)
     assert "mtp serve" in run("vllm-config", "large", "--head", "small.gguf", status=1).err
     assert "MTP head" in run("vllm-config", "large", "--head", "small", "--tune", status=1).err
+
+
+@pytest.mark.parametrize(("method", "kind"), PUBLISHED.items())
+def test_a_published_drafter_is_described_bundled_and_given_to_vllm(run, tmp_path, method, kind):
+    assert re.match(rf"Kind: +{kind}\n", run("inspect", method).out)
+    run("bundle", "deep", "--head", method, "--out", out := tmp_path / "bundle")
+    assert json.loads(run("inspect", out, "--json").out)["kind"] == kind
+    assert f"drafted with the {kind}" in run("generate", out, "Hi", *SHORT, *CHAINS).err
+    config = json.loads(run("vllm-config", out, "--num-draft-tokens", 2).out)
+    assert config == {"method": method, "model": str(out / "drafter"), "num_speculative_tokens": 2}
+    notes = run("bundle", "large", "--head", method, "--out", tmp_path / "other", status=1).err
+    assert "use a drafter made for this model" in notes
+
+
+@pytest.mark.parametrize(
+    "words", ["extract dflash", "graft dflash deep", "train deep --init dflash"]
+)
+def test_commands_for_mtp_heads_refuse_other_kinds(run, tmp_path, words):
+    notes = run(*words.split(), "--out", tmp_path / "out", status=1).err
+    assert "'DFlash', and mtp" in notes
+    assert not (tmp_path / "out").exists()

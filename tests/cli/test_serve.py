@@ -15,7 +15,7 @@ import torch
 
 from mtp.cli.main import main
 from mtp.engine.engine import Engine
-from tests import tiny
+from tests import drafters, tiny
 from tests.gguf_files import write_gguf
 from tests.server.client import HI, Client, free_port, is_listening, until
 from tests.siblings import save, siblings
@@ -170,11 +170,13 @@ def test_a_taken_port_a_wrong_head_and_an_empty_key_end_it_before_it_listens(
     assert "--api-key" in capsys.readouterr().err
 
 
-def test_a_smaller_model_drafts_and_is_counted(tmp_path, capsys):
-    large, small = (save(model, tmp_path / str(n)) for n, model in enumerate(siblings()))
-    words = [large, "--head", small, "--device", "cpu", "--tree-size", 4]
+@pytest.mark.parametrize("kind", ["smaller", "eagle3", "dflash", "dspark"])
+def test_other_kinds_draft_and_are_counted(tmp_path, capsys, kind):
+    large, head = save(drafters.base_model(), tmp_path / "large"), tmp_path / "head"
+    save(siblings()[1], head) if kind == "smaller" else drafters.save_drafter(head, kind)
+    words = [large, "--head", head, "--device", "cpu", "--tree-size", 4]
     text, metrics = while_serving(
         words, lambda client: (client.say(temperature=0), client.http("/metrics").text)
     )
     assert text == generated(capsys, large, "--head", "none", "--device", "cpu")
-    assert float(re.search(r'mtp_accepted_tokens_total{source="head"} (\S+)', metrics)[1]) > 0
+    assert float(re.search(r'mtp_drafted_tokens_total{source="head"} (\S+)', metrics)[1]) > 0

@@ -12,7 +12,7 @@ import mtp
 from mtp.checkpoint.layout import NoHeadError
 from mtp.draft.small_model import SmallModel
 from mtp.model.linear import format_shares
-from tests import tiny
+from tests import drafters, tiny
 from tests.gguf_files import write_gguf
 from tests.siblings import save, siblings
 
@@ -71,6 +71,18 @@ def test_the_handle_loads_it_again_for_a_base_that_was_cast(folders, is_loaded):
     assert accepted(twin, twin.generate) > 8
     assert accepted(base.double(), handle) > 8
     assert handle._drafting.head is not before
+
+
+def test_a_published_drafter_follows_with_its_settings(tmp_path):
+    base, folder = drafters.base_model(), drafters.save_drafter(tmp_path, "dflash").folder
+    handle = mtp.enable(base, mtp.load_head(base, folder, draft_vocab=40), num_draft_tokens=2)
+    accepted(base, handle)
+    twin = pickle.loads(pickle.dumps(base))
+    accepted(twin.double(), twin.generate)
+    head = twin.generate._drafting.head
+    assert (head.dtype, len(head.token_ids)) == (torch.float64, 41)
+    with pytest.raises(ValueError, match="convention doesn't apply"):
+        mtp.load_head(base, folder, convention="ernie")
 
 
 @pytest.mark.filterwarnings("ignore:.*whose weights differ")
