@@ -72,7 +72,7 @@ def delta_step(
     expect(all(t.dtype == torch.float32 and t.is_contiguous() for t in cache))
     channels, strip = sum(rule.sizes[:3]), 4 * _STRIP * rule.key_dim
     line = 4 * (channels + 2 * rule.group + 1)
-    sizes = _RUN_BYTES, 8 * rule.taps * channels, strip * -(-rule.value_dim // _STRIP)
+    sizes = [_RUN_BYTES, 8 * rule.taps * channels, strip * -(-rule.value_dim // _STRIP)]
     sizes += strip * operands.rows, line * (operands.rows + capacity) + 64
     *starts, scratch = np.cumsum([-(-size // 64) * 64 for size in sizes]).tolist()
     vectors = (

@@ -43,7 +43,7 @@ class Tokens:
 
     def count(self, rows: int) -> None:
         """For steps that don't ask where tokens stand."""
-        self._record[()] = rows, *[0] * (len(_TOKENS) - 1)
+        self._record[()] = rows, *[0] * (_TOKENS.itemsize // 8 - 1)
 
     def place(self, metadata: AttentionMetadata, live: NDArray[np.bool_] | None = None) -> None:
         """Make the tokens the rows: all, or those that are `live` [B, S]."""
