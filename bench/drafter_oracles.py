@@ -114,7 +114,9 @@ def saved_by_speculators(base, folder, model_class, layer, **own):
         transformer_layer_config=layer, draft_vocab_size=len(KEPT), speculators_config=about, **own
     )
     model, kept = randomised(model_class(config)), torch.tensor(KEPT)
-    model.load_vocab_mappings(torch.isin(torch.arange(TOKENS), kept), kept - torch.arange(len(KEPT)))
+    model.load_vocab_mappings(
+        torch.isin(torch.arange(TOKENS), kept), kept - torch.arange(len(KEPT))
+    )
     model.load_verifier_weights()
     model.save_pretrained(folder)
     return model
@@ -158,7 +160,9 @@ def from_speculators_block(base, folder, model_class, layer=(), **own):
         hidden, is_anchor = states(base, ids[0].tolist(), taps), torch.zeros_like(ids)
         is_anchor[0, len(tokens) - 1] = 1
         final, documents = hidden[..., : layer.hidden_size], torch.zeros_like(ids)
-        _, block, *_ = model._backbone_forward(hidden, ids, is_anchor, final, documents, max_anchors=1)
+        _, block, *_ = model._backbone_forward(
+            hidden, ids, is_anchor, final, documents, max_anchors=1
+        )
         slot = block[0, len(branch) + (not model.config.sample_from_anchor)]
         if markov := getattr(model, "markov_head", None):
             last = torch.tensor([*tokens, *branch][-1])
@@ -208,7 +212,9 @@ def ours(base, drafter, prompts, drafts):
         trees, ((row, text),) = build(builder, depths), builder._rows.items()
         passes[-1].append(len(text.tokens))
         for node in trees[row][:-1]:
-            nodes.append(([*text.tokens], node.branch, builder._proposers[0].guesses(row, node.branch)))
+            nodes.append(
+                ([*text.tokens], node.branch, builder._proposers[0].guesses(row, node.branch))
+            )
         return trees
 
     with patch.object(TreeBuilder, "build", noting):

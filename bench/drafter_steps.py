@@ -45,7 +45,12 @@ DRAFTERS = {
         "draft_vocab_size": 32000,
     },
     "DFlash": {"architectures": ["DFlashDraftModel"], "block_size": 16, **_BLOCK},
-    "DSpark": {"architectures": ["Qwen3DSparkModel"], "block_size": 7, "markov_rank": 256, **_BLOCK},
+    "DSpark": {
+        "architectures": ["Qwen3DSparkModel"],
+        "block_size": 7,
+        "markov_rank": 256,
+        **_BLOCK,
+    },
 }
 WARM_UP = 3  # rounds
 

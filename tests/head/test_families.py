@@ -68,7 +68,7 @@ def test_three_steps_match_the_reference(saved, backend):
         assert_tree_matches(head, saved)
 
 
-@pytest.mark.parametrize("family", ["Qwen3.5", "DeepSeek-V3"])
+@pytest.mark.parametrize("family", ["Qwen3.5", "Qwen3.5-MoE", "DeepSeek-V3"])
 @torch.no_grad()
 def test_three_steps_on_triton(checkpoints, family, triton_device):
     base = tiny.load_base(checkpoints[family].folder).to(triton_device)
