@@ -20,7 +20,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from bench import hardware
-from bench.choices import answers
+from bench.answers import answers
 from mtp.cli.models import load_base, prepare
 from mtp.cli.options import add_base_options, at_least, base_option_words
 from mtp.data.chat import encode_prompt

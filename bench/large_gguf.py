@@ -29,7 +29,6 @@ from mtp.draft.tree import Drafting
 from mtp.engine.engine import Engine
 from mtp.engine.request import Request
 from mtp.engine.sampler import Sampler, SamplingParams
-from mtp.train.recipe import Recipe
 from mtp.train.start import head_config
 
 PROMPT, PLAIN, DRAFTED = "Reading a prompt", "Without drafts", "With planted drafts"
@@ -84,7 +83,7 @@ def load_head(base, arguments):
     with tempfile.TemporaryDirectory() as folder:
         if is_random := arguments.head == "random":
             shape = base.config.vocab_size, base.config.hidden_size
-            config = head_config(base.config, *shape, Recipe(mlp_scale=1))
+            config = head_config(base.config, *shape)
             matrix = torch.zeros((), dtype=torch.bfloat16).expand(shape)
             mtp.Head(config, matrix, matrix).save_pretrained(folder)
         source = folder if is_random else arguments.head

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 import mtp
-from bench.choices import answers
+from bench.answers import answers
 from mtp.cli.models import load_base, prepare
 from mtp.cli.options import add_base_options, add_prompt_options
 from mtp.evaluate.prompts import encoded_sample

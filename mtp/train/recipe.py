@@ -1,7 +1,6 @@
 """A run's hyperparameters. They are saved with it, and hold for as long as it is resumed."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
 
 DRAFT_VOCAB_SIZE = 16384
 
@@ -11,7 +10,6 @@ class Recipe:
     # A new head. With so large a base, most of a key doesn't turn within a prompt, and matches
     # by content at any distance.
     rope_theta: float = 1e12
-    mlp_scale: float = 1.0  # of the base's width
     start_tokens: int = 36_000  # for the regression that gives the first weights
     draft_vocab_size: int = DRAFT_VOCAB_SIZE
 
@@ -25,10 +23,8 @@ class Recipe:
     state_weight: float = 2.0
     # Above zero, a new head starts with attention that copies, and the loss keeps it doing so.
     copying_weight: float = 0.3
-    acceptance_weight: float = 0.0  # of -log of the chance that a sampled draft is accepted
     longest_jump: int = 2048  # in a row's positions
 
-    matrix_optimizer: Literal["muon", "adamw"] = "muon"
     learning_rate: float = 3e-3
     # For a head that is already trained, which full steps would undo before they improved it.
     adapting_rate: float = 6e-4
@@ -43,7 +39,3 @@ class Recipe:
         """Steering attention that was never started to copy would harm it."""
         copying_weight = self.copying_weight if has_copying else 0.0
         return replace(self, learning_rate=self.adapting_rate, copying_weight=copying_weight)
-
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Recipe":
-        return replace(cls(**stored), step_shares=tuple(stored["step_shares"]))

@@ -28,7 +28,6 @@ def head_config(
         heads = hidden_size // _HEAD_DIM
         fields |= {"num_attention_heads": heads, "head_dim": _HEAD_DIM}
         fields["num_key_value_heads"] = heads // 4 if heads % 4 == 0 else heads
-    fields["intermediate_size"] = round(fields["intermediate_size"] * recipe.mlp_scale)
     fields["rope_parameters"] = {"rope_type": "default", "rope_theta": recipe.rope_theta}
     return HeadConfig(**fields)
 

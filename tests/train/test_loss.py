@@ -120,17 +120,3 @@ def test_held_out_passes_are_those_that_decoding_takes(vocab, monkeypatch):
 def test_the_verdict(after, expected):
     before = Score(tokens=1000, passes=[100] * len(after))
     assert verdict(before, Score(tokens=1000, passes=after)) == expected
-
-
-def test_the_loss_on_acceptance_is_that_of_the_distributions_overlap(tmp_path):
-    _, head, _ = tiny.ernie_with_head(tmp_path)
-    tokens, hidden = tiny.random_ids(1, 20), tiny.random_hidden(1, 20)
-    batch, everything = Microbatch(tokens, hidden, POSITIONS == 10), torch.arange(tiny.VOCAB)
-    recipe = Recipe(step_shares=(1.0,), teacher_temperature=1.0)
-    without, with_it = (
-        distillation_loss(head, batch, POSITIONS, everything, each, torch.Generator())
-        for each in (recipe, replace(recipe, acceptance_weight=1.0))
-    )
-    draft = head.logits(head(tokens[:, 1:10], hidden[:, :9])[0, -1]).softmax(-1)
-    distance = (draft - head.logits(hidden[0, 9]).softmax(-1)).abs().sum() / 2
-    assert_close(with_it - without, -(1 - distance).log(), atol=1e-4, rtol=1e-4)

@@ -52,6 +52,23 @@ def test_format_2_goes_on_as_it_would_have_even_after_a_killed_migration(
     )
 
 
+def test_format_3_goes_on_with_the_switches_that_it_recorded(resume, tmp_path, monkeypatch):
+    def kill(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as briefly:
+        briefly.setattr("mtp.train.run.trainer.Trainer.step", kill)
+        assert resume("format-2") == 130
+    file = tmp_path / "format-2/run/run.json"
+    manifest = json.loads(file.read_text())
+    assert manifest["format_version"] == 3
+    manifest["recipe"] |= {"mlp_scale": 1.0, "acceptance_weight": 0.0, "matrix_optimizer": "muon"}
+    file.write_text(json.dumps(manifest))
+    assert resume("format-2") == 0
+    ours, theirs = (torch.load(tmp_path / n / "run/state.pt") for n in ("format-2", "finished-2"))
+    assert_close(ours["head"], theirs["head"], atol=2e-5, rtol=0)
+
+
 def test_format_1_goes_on_with_its_own_weights_text_and_rope(resume, tmp_path):
     folder = tmp_path / "format-1"
     rows = load_file(folder / "run/corpus/00000.safetensors")["tokens"].clone()

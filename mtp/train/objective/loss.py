@@ -49,9 +49,6 @@ def distillation_loss(
         log_probs = logits(output).log_softmax(-1)
         distance = (output - target).square() @ importance
         loss = recipe.state_weight * distance - (teacher * log_probs).sum(-1)
-        if recipe.acceptance_weight:
-            overlap = torch.minimum(teacher, log_probs.exp()).sum(-1)
-            loss = loss - recipe.acceptance_weight * (overlap + 1e-6).log()
         if recipe.copying_weight:
             found = copying_loss(chains.first_heads_attention(), chains.precedents())
             loss = loss + recipe.copying_weight * found

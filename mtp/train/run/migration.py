@@ -30,7 +30,6 @@ from mtp.train.run.report import CURVE_FILE, RECORD_FILE
 
 _RECIPE = Recipe(
     rope_theta=1e12,
-    mlp_scale=1.0,
     start_tokens=36_000,
     draft_vocab_size=16384,
     step_shares=(0.75, 0.25, 0.125),
@@ -38,9 +37,7 @@ _RECIPE = Recipe(
     teacher_temperature=0.7,
     state_weight=2.0,
     copying_weight=0.3,
-    acceptance_weight=0.0,
     longest_jump=2048,
-    matrix_optimizer="muon",
     learning_rate=3e-3,
     adapting_rate=6e-4,
     weight_decay=0.1,
@@ -49,6 +46,8 @@ _RECIPE = Recipe(
     microbatch_tokens=768,
     microbatches=4,
 )
+# Format 3 may record these. `mtp train` never varied them, and still does as they say.
+_RETIRED = ("mlp_scale", "acceptance_weight", "matrix_optimizer")
 _HELD_OUT_SHARDS, _HELD_OUT_MICROBATCHES = 6, 2
 
 
@@ -56,6 +55,11 @@ def with_new_fields(manifest: dict[str, Any]) -> dict[str, Any]:
     """Add the fields that format 1 lacked, as they are before anything has happened."""
     unset = {"init": None, "shards": None, "recipe": None, "is_cut_short": False}
     return {**unset, "data": [], "is_finished": False, "outputs": {}} | manifest
+
+
+def stored_recipe(manifest: dict[str, Any]) -> Recipe:
+    values = {name: value for name, value in manifest["recipe"].items() if name not in _RETIRED}
+    return Recipe(**values | {"step_shares": tuple(values["step_shares"])})
 
 
 def had_copying(config: HeadConfig) -> bool:

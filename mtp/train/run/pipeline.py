@@ -29,7 +29,7 @@ from mtp.train.run.estimate import check_base, training_bytes
 from mtp.train.run.folder import HEAD_FILES, RunFolder
 from mtp.train.run.identity import claim
 from mtp.train.run.loop import TrainingLoop
-from mtp.train.run.migration import had_copying
+from mtp.train.run.migration import had_copying, stored_recipe
 from mtp.train.run.report import RECORD_FILE, Invocation
 from mtp.train.run.trainer import Trainer
 from mtp.train.settings import Settings
@@ -76,7 +76,7 @@ def train(
         if state is None:
             (head, recipe), fixed = _first_head(base, settings), None
         else:
-            head, recipe = _resumed_head(base, state), Recipe.from_dict(manifest["recipe"])
+            head, recipe = _resumed_head(base, state), stored_recipe(manifest)
             fixed = Corpus(manifest["shards"], manifest["is_cut_short"])
         settings = replace(settings, recipe=recipe)
         _check_memory(head, settings, world)

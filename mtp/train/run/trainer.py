@@ -3,7 +3,6 @@
 import math
 import sys
 import time
-from functools import partial
 from typing import Any
 
 import torch
@@ -45,12 +44,9 @@ class Trainer:
         self._parameters = [p.requires_grad_(True) for p in head.parameters() if is_trained(p)]
         self._bucket: Tensor | None = None
         matrices, gains = ([p for p in self._parameters if p.ndim == n] for n in (2, 1))
-        adamw = partial(torch.optim.AdamW, lr=recipe.learning_rate, betas=(0.9, 0.95))
         self._optimizers: tuple[torch.optim.Optimizer, ...] = (
-            Muon(matrices, recipe.learning_rate, recipe.weight_decay, self.dtype)
-            if recipe.matrix_optimizer == "muon"
-            else adamw(matrices, weight_decay=recipe.weight_decay),
-            adamw(gains, weight_decay=0.0),
+            Muon(matrices, recipe.learning_rate, recipe.weight_decay, self.dtype),
+            torch.optim.AdamW(gains, recipe.learning_rate, (0.9, 0.95), weight_decay=0.0),
         )
 
     @property
