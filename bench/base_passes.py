@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import torch
 
-from mtp.target.interface import Tree, prefill
+from mtp.target.interface import CPU_CHUNK, GPU_CHUNK, Tree, prefill
 from mtp.target.prompts import PromptBatch
 from mtp.target.runner import CACHE_NAMES
 from mtp.target.selection import Targets
@@ -23,7 +23,8 @@ class FusedPasses:
         if target.name != "fused":
             raise ValueError(f"the fused target doesn't apply, as {reason}")
         target.add(self._prompt, self._widest)
-        return target, prefill(target, 384 if self._base.device.type == "cpu" else 4096)[0].logits
+        chunk = CPU_CHUNK if self._base.device.type == "cpu" else GPU_CHUNK
+        return target, prefill(target, chunk)[0].logits
 
     def read_prompt(self):
         """Do all that a call does for its prompt, the checks of the base included."""

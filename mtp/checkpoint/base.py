@@ -1,6 +1,7 @@
 """What a head takes from its base model: its shape, its identity and its two large matrices."""
 
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
@@ -18,6 +19,15 @@ from mtp.head.rounding import draft_format
 from mtp_kernels.compact import CompactTensor
 from mtp_kernels.formats import Format
 from mtp_kernels.quantized import QuantizedTensor
+
+
+def end_tokens(base: PreTrainedModel) -> list[int]:
+    return token_list(getattr(getattr(base, "generation_config", None), "eos_token_id", None))
+
+
+def token_list(setting: int | Sequence[int] | Tensor | None) -> list[int]:
+    """A setting such as `eos_token_id` may name no token, one or several."""
+    return [] if setting is None else torch.as_tensor(setting).flatten().tolist()
 
 
 def norm_layer(base: PreTrainedModel) -> nn.Module | None:

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from mtp.checkpoint.base import (
     draft_format_for,
+    end_tokens,
     fields_from_base,
     final_norm,
     input_embeddings,
@@ -103,11 +104,6 @@ def check_arguments(base: object, draft_vocab: int | None) -> None:
             f"load_head takes the loaded model first, got {type(base).__name__}; call "
             f"mtp.load_head(AutoModelForCausalLM.from_pretrained(MODEL), {shown})"
         )
-
-
-def end_tokens(base: PreTrainedModel) -> list[int]:
-    ends = getattr(getattr(base, "generation_config", None), "eos_token_id", None)
-    return [] if ends is None else torch.as_tensor(ends).flatten().tolist()
 
 
 def _kinship(layout: Layout, embeddings: Tensor) -> tuple[Kinship, int]:

@@ -170,18 +170,23 @@ class Repository(Folder):
                 f"{where}: {what} is not cached and the hub can't be reached; "
                 "connect to the network, or give a local folder"
             )
-        if isinstance(error, RevisionNotFoundError):
-            return f"{name} has no revision {revision!r}; give a branch, a tag or a commit"
         if isinstance(error, EntryNotFoundError):
             return f"{name} has no file {what}; give a complete transformers checkpoint"
         if isinstance(error, SafetensorsParsingError):
             return f"{name}: {what} is not a whole safetensors file; try another revision"
-        if isinstance(error, HfHubHTTPError) and error.response.status_code not in (401, 403, 404):
-            return f"{name}: the hub answered {error.response.status_code} for {what}; try again"
-        return (
-            f"{name} is neither a folder nor a hub model that you can read; check its spelling, "
-            "and run `hf auth login` if it is private or gated"
-        )
+        return explain_refusal(error, name, revision, what)
+
+
+def explain_refusal(error: BaseException, name: str, revision: str | None, what: str) -> str:
+    """Say why the hub gave nothing of a repository, when asked for `what`."""
+    if isinstance(error, RevisionNotFoundError):
+        return f"{name} has no revision {revision!r}; give a branch, a tag or a commit"
+    if isinstance(error, HfHubHTTPError) and error.response.status_code not in (401, 403, 404):
+        return f"{name}: the hub answered {error.response.status_code} for {what}; try again"
+    return (
+        f"{name} is neither a folder nor a hub model that you can read; check its spelling, "
+        "and run `hf auth login` if it is private or gated"
+    )
 
 
 def _is_unreachable(error: BaseException) -> bool:

@@ -9,20 +9,13 @@ from huggingface_hub.errors import StrictDataclassError
 
 from mtp.checkpoint.files import Checkpoint
 from mtp.errors import CheckpointError
-from mtp.head.config import MODEL_TYPE, HeadConfig
+from mtp.head.config import MODEL_TYPE, SHARED_FIELDS, HeadConfig
 from mtp.head.families.family import Family
 from mtp.head.folder import CONFIG_FILE
 
 LAYER_COUNT_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 _BLOCK_KEYS = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "head_dim",
-    "max_position_embeddings",
-    "rms_norm_eps",
+    *SHARED_FIELDS,
     "rope_parameters",
     "rope_scaling",
     "rope_theta",

@@ -14,8 +14,7 @@ from mtp.block.forward import CacheAttention
 from mtp.block.runner import runner_for
 from mtp.block.saved import CacheEntries
 from mtp.block.weights import AttentionWeights, BlockWeights, MlpWeights, tensors_of
-from mtp.checkpoint.base import draft_format_for, shared_matrices
-from mtp.checkpoint.loading import end_tokens
+from mtp.checkpoint.base import draft_format_for, end_tokens, shared_matrices
 from mtp.draft.model import DraftModel, output_shape
 from mtp.draft.published_config import PublishedDrafter
 from mtp.draft.step import DESCRIPTIONS

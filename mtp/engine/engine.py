@@ -75,11 +75,12 @@ class Engine:
         self._scheduler.waiting.append(request)
 
     def abort(self, request: Request) -> None:
+        """End a request between steps, as one must whose samplers have all been stopped."""
         self._scheduler.remove(request)
 
     def step(self) -> list[Request]:
         """Make one pass. Return the requests that gained tokens by it, or have ended."""
-        ended = self._scheduler.end_closed() + self._scheduler.start_waiting()
+        ended = self._scheduler.start_waiting()
         if (batch := self._scheduler.next_batch()) is None:
             return ended
         started, depths = time.perf_counter(), self._max_depths(batch)
@@ -103,7 +104,7 @@ class Engine:
         if not chunks and self._drafting.size != 0:
             drafts = [len(tree) - 1 for tree in trees.values()]
             budget.record_round(drafts, verified - drafted, time.perf_counter() - started, tokens)
-        self._scheduler.end_closed()
+        self._scheduler.end_closed(batch)
         return ended + served
 
     def _max_depths(self, batch: Batch) -> dict[int, int]:

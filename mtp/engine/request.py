@@ -62,11 +62,12 @@ class Request:
 
     def predict(self, indices: list[int]) -> Tensor:
         """Give a likely token for each node of those sequences' trees, without waiting for it."""
-        logits = [self.sequences[index].output.logits for index in indices]
+        sequences = [self.sequences[index] for index in indices]
+        logits = [sequence.output.logits for sequence in sequences]
         if len(logits) == 1:
             return best_tokens(logits[0])
         # Joining them first saves a GPU launches, and would take a CPU as long again.
-        if logits[0].is_cpu or any(rows.shape[1] == 1 for rows in logits):
+        if logits[0].is_cpu or not all(sequence.guide.needs_logits for sequence in sequences):
             return torch.cat([best_tokens(rows) for rows in logits])
         return best_tokens(torch.cat(logits))
 

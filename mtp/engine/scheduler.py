@@ -14,12 +14,11 @@ from mtp.engine.prefix_cache import PrefixCache
 from mtp.engine.request import Request
 from mtp.engine.reuse import Reuse
 from mtp.engine.runtime import Runtime
-from mtp.target.interface import Target, even_chunks
+from mtp.target.interface import CPU_CHUNK, GPU_CHUNK, Target, even_chunks
 from mtp.target.runner import input_device
 
-# Tokens of prompts in a pass: for one call, and for a server, whose next request waits for the
-# pass. On a CPU, the first is few enough for the activations to stay in its caches.
-_CPU_CHUNKS, _GPU_CHUNKS = (384, 48), (4096, 1024)
+# Tokens of prompts in a pass: for one call, and for a server, whose next request waits for it.
+_CPU_CHUNKS, _GPU_CHUNKS = (CPU_CHUNK, 48), (GPU_CHUNK, 1024)
 # For each prompt beside decoding on a CPU. A pass then takes about twice as long as without it.
 _SHARE = 8
 
@@ -92,12 +91,10 @@ class Scheduler:
                 left -= chunks[row]
         return {next(iter(unread)): _SHARE} | chunks  # The oldest always gets on.
 
-    def end_closed(self) -> list[Request]:
-        """Let go of the requests that need no more passes, and return them."""
-        closed = [r for batch in self._batches for r in batch.requests if not r.is_open]
-        for request in closed:
+    def end_closed(self, batch: Batch) -> None:
+        """Let go of the requests that need no more passes."""
+        for request in [request for request in batch.requests if not request.is_open]:
             self.remove(request)
-        return closed
 
     def remove(self, request: Request) -> None:
         request.is_finished = True

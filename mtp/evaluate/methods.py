@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from mtp.checkpoint.base import end_tokens
 from mtp.draft.head import AnyHead, kind_of
 from mtp.evaluate.names import MethodName
 from mtp.generation.api import Count, generate
@@ -136,15 +137,10 @@ def _padded(rows: Sequence[list[int]], base: PreTrainedModel) -> dict[str, Any]:
     }
 
 
-def _end_tokens(base: PreTrainedModel) -> list[int]:
-    ends = getattr(base.generation_config, "eos_token_id", None)
-    return [ends] if isinstance(ends, int) else list(ends or ())
-
-
 def _new_tokens(
     sequences: Tensor, rows: Sequence[list[int]], base: PreTrainedModel
 ) -> list[list[int]]:
     """Cut off the prompts, and the padding that follows a row's end."""
-    ends, texts = _end_tokens(base), sequences[:, max(map(len, rows)) :].tolist()
+    ends, texts = end_tokens(base), sequences[:, max(map(len, rows)) :].tolist()
     stops = (next((i + 1 for i, t in enumerate(text) if t in ends), None) for text in texts)
     return [text[:stop] for text, stop in zip(texts, stops, strict=True)]

@@ -9,6 +9,17 @@ from torch import Tensor
 
 FORMAT_VERSION = 2
 MODEL_TYPE = "fused_mtp"
+# The fields that transformers' configs have too, under the same names.
+SHARED_FIELDS = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "max_position_embeddings",
+    "rms_norm_eps",
+)
 
 CONVENTIONS: Mapping[str, Mapping[str, Any]] = {
     "ernie": {"rope_interleaved": True, "final_norm": True, "zero_first_embedding": False},

@@ -8,24 +8,13 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AutoConfig, PreTrainedConfig
 
-from mtp.head.config import MODEL_TYPE, SIZE_LIMITS, HeadConfig
+from mtp.head.config import MODEL_TYPE, SHARED_FIELDS, SIZE_LIMITS, HeadConfig
 from mtp.head.families import FAMILIES
 from mtp.head.families.family import TransformersBlock
 from mtp.head.layer import HeadLayer
 
 # Takes q, k and v as `attention_inputs` gives them, and returns [batch, seq, heads, v's size].
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-_SHARED_FIELDS = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "head_dim",
-    "max_position_embeddings",
-    "rms_norm_eps",
-)
 
 
 def _hand_over(
@@ -57,7 +46,7 @@ def layer_config(config: HeadConfig, **options: Any) -> PreTrainedConfig:
     for key, value in own.items():
         if isinstance(value, int | float) and not 0 <= value <= limit:
             raise ValueError(f"{key} must be from 0 to the limit of {limit}, got {value}")
-    settings = {name: getattr(config, name) for name in _SHARED_FIELDS} | own | dict(block.settings)
+    settings = {name: getattr(config, name) for name in SHARED_FIELDS} | own | dict(block.settings)
     settings |= {"num_hidden_layers": 1, "rope_parameters": dict(config.rope_parameters)}
     built: PreTrainedConfig = AutoConfig.for_model(stored["model_type"], **settings, **options)
     return built

@@ -9,6 +9,7 @@ from transformers import AutoProcessor, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
 
 from mtp.bundle.merging import merge_adapter
+from mtp.checkpoint.base import token_list
 from mtp.checkpoint.files import Checkpoint
 from mtp.errors import first_line
 from mtp.generation.call import settings
@@ -41,16 +42,11 @@ def load_served(spec: ModelSpec, name: str, max_sequences: int) -> ServedModel:
     if (own := vars(base).pop("generate", None)) and not is_bundle_hook(own):
         warnings.warn("The model's own custom_generate gives way to ours.", stacklevel=1)
     defaults = settings(base, {}).to_dict()
-    dialect = Dialect(tokenizer, base.config.model_type, end_tokens(defaults))
+    dialect = Dialect(tokenizer, base.config.model_type, token_list(defaults["eos_token_id"]))
     added = tokenizer.added_tokens_decoder.items()
     special = {token.content: index for index, token in added if token.special}
     sizes = context_length(base), base.config.get_text_config().vocab_size, max_sequences
     return ServedModel(name, base, tokenizer, processor, dialect, defaults, special, *sizes)
-
-
-def end_tokens(options: dict[str, Any]) -> list[int]:
-    ends = options["eos_token_id"]
-    return [ends] if isinstance(ends, int) else list(ends or ())
 
 
 def _load(spec: ModelSpec) -> tuple[Loaded, ProcessorMixin | None]:

@@ -5,12 +5,13 @@ from typing import Any
 
 from transformers import GenerationConfig, RepetitionPenaltyLogitsProcessor
 
+from mtp.checkpoint.base import token_list
 from mtp.engine.sampler import SamplingParams
 from mtp.grammar.grammar import Grammar
 from mtp.limits import TEMPERATURES
 from mtp.server.errors import ApiError, unsupported
 from mtp.server.fields import Body, GenerationOptions, Sampling
-from mtp.server.model import ServedModel, end_tokens
+from mtp.server.model import ServedModel
 from mtp.server.penalties import LogitBias, Penalties
 
 DEFAULT_MAX_TOKENS = 1024
@@ -57,7 +58,7 @@ def resolve(
         top_p=options["top_p"],
         min_p=options["min_p"] or 0.0,
         seed=options.get("seed"),
-        stop_token_ids=frozenset(end_tokens(options) + stop_tokens),
+        stop_token_ids=frozenset(token_list(options["eos_token_id"]) + stop_tokens),
         logprobs=body.alternatives,
         processors=_processors(model, body, options["repetition_penalty"], prompt_length),
     )
@@ -67,7 +68,8 @@ def resolve(
     rest = _UNSET.keys() - _INERT - _TAKEN
     beyond = sorted(name for name in rest if options.get(name) not in (None, _UNSET[name]))
     given = {name: options[name] for name in rest if options.get(name) != model.defaults.get(name)}
-    silent = params.stop_token_ids & {*end_tokens(model.defaults), *model.special_tokens.values()}
+    ends = token_list(model.defaults["eos_token_id"])
+    silent = params.stop_token_ids & {*ends, *model.special_tokens.values()}
     return Settings(params, stops, silent, grammar, beyond, given)
 
 

@@ -141,13 +141,12 @@ class Worker:
                 if choice.is_finished and not has_ended:
                     sampler.stop()
             self._send(job, updates)
+            if not request.is_open:
+                self._drop(job)
+                self._end(job)
         except Exception as error:
             self._drop(job)
             self._end(job, error)
-        else:
-            if request.is_finished:
-                del self._running[job]
-                self._end(job)
 
     def _serve_alone(self, task: Task) -> None:
         try:

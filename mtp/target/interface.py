@@ -9,6 +9,8 @@ from transformers import Cache
 from mtp.block.saved import SavedCache
 from mtp.target.prompts import PromptBatch
 
+# Tokens of prompts in a pass. A CPU's are few enough for the activations to stay in its caches.
+CPU_CHUNK, GPU_CHUNK = 384, 4096
 _SMALLEST_CHUNK = 16
 # A template's opening of an answer may be gone by the next turn, so states are saved before it.
 CHECKPOINT_FROM_END = 16
@@ -104,7 +106,7 @@ def even_chunks(unread: Mapping[int, int], tokens: int) -> dict[int, int]:
     return {row: max(tokens // len(unread), _SMALLEST_CHUNK) for row in unread}
 
 
-def prefill(target: Target, chunk: int = 384) -> list[ModelOutput]:
+def prefill(target: Target, chunk: int = CPU_CHUNK) -> list[ModelOutput]:
     """Read the prompts of a target that has nothing else to do, in the order of its rows."""
     outputs: dict[int, ModelOutput] = {}
     while unread := target.unread():

@@ -171,8 +171,8 @@ def test_the_queue_keeps_its_order_and_its_limits():
         engine.add(ask(ids(3), 3))
     with pytest.raises(ValueError, match="tokens at most"):
         engine.add(ask(ids(3), max_tokens=engine.max_length))
-    requests[0].samplers[0].stop()
-    assert engine.step() == requests[:2]
+    engine.abort(requests[0])
+    assert engine.step() == requests[1:2]
     assert requests[0].is_finished
 
 

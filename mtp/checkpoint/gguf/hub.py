@@ -10,10 +10,9 @@ from huggingface_hub.errors import (  # type: ignore[attr-defined]
     HFValidationError,
     HTTPError,  # of whichever HTTP library this release of the client uses
     OfflineModeIsEnabled,
-    RevisionNotFoundError,
 )
 
-from mtp.checkpoint.location import HubOptions
+from mtp.checkpoint.location import HubOptions, explain_refusal
 from mtp.errors import CheckpointError
 
 _HUB_ERRORS = EntryNotFoundError, HFValidationError, HTTPError, OfflineModeIsEnabled
@@ -88,15 +87,6 @@ class GgufRepository:
             error = error.__cause__
         if not isinstance(error, HfHubHTTPError | HFValidationError):
             return self._not_cached(what)
-        if isinstance(error, RevisionNotFoundError):
-            return (
-                f"{self.name} has no revision {self.revision!r}; give a branch, a tag or a commit"
-            )
         if isinstance(error, EntryNotFoundError):
             return f"{self.name} has no file {what}; choose another kind or revision"
-        if isinstance(error, HfHubHTTPError) and error.response.status_code not in (401, 403, 404):
-            return f"{self.name}: the hub answered {error.response.status_code}; try again"
-        return (
-            f"{self.name} is neither a folder nor a hub model that you can read; check its "
-            "spelling, and run `hf auth login` if it is private or gated"
-        )
+        return explain_refusal(error, self.name, self.revision, what)

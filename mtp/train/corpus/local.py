@@ -9,6 +9,7 @@ from functools import cached_property
 
 from transformers import PreTrainedModel, RepetitionPenaltyLogitsProcessor
 
+from mtp.checkpoint.base import end_tokens
 from mtp.engine.sampler import SamplingParams
 from mtp.target.runner import context_length
 from mtp.train.corpus.dialogue import Dialogues
@@ -25,17 +26,12 @@ _PREFILL_SPEED_UP = 2.0  # Over writing: a first guess, until a batch has been t
 _FEWEST_ROWS = 8  # A smaller batch spends its time reading weights.
 
 
-def end_token_ids(base: PreTrainedModel) -> frozenset[int]:
-    ends = base.generation_config.eos_token_id if base.generation_config else None
-    return frozenset([ends] if isinstance(ends, int) else ends or [])
-
-
 class LocalGenerator:
     """Sizes each batch to the memory, and to the time that is left before a deadline."""
 
     def __init__(self, base: PreTrainedModel, processes: int = 1) -> None:
         """`processes` share this machine's memory."""
-        self.end_ids, self.context = end_token_ids(base), context_length(base)
+        self.end_ids, self.context = frozenset(end_tokens(base)), context_length(base)
         self.advance: Callable[[int], None] = lambda tokens: None
         self.passes = Passes(base)
         self._processes = processes
