@@ -4,17 +4,16 @@ import base64
 import hashlib
 import json
 import re
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from huggingface_hub import constants
 
-from tests.loopback_hub import serving_as_the_hub
+from tests.loopback_hub import HubHandler, serving_as_the_hub
 
 COMMIT, TOKEN = "c" * 40, "stand-in"
 
 
-class Hub(BaseHTTPRequestHandler):
+class Hub(HubHandler):
     """Every repository is private, and has one commit."""
 
     def do_GET(self):
@@ -33,8 +32,6 @@ class Hub(BaseHTTPRequestHandler):
         return self.answer(
             files[name], 200, headers | {"ETag": hashlib.sha1(files[name]).hexdigest()}
         )
-
-    do_HEAD = do_GET
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
@@ -66,23 +63,10 @@ class Hub(BaseHTTPRequestHandler):
     def has_token(self):
         return self.headers["Authorization"] == f"Bearer {TOKEN}"
 
-    def answer(self, body, status=200, headers=None):
-        body = body if isinstance(body, bytes) else json.dumps(body).encode()
-        self.send_response(status)
-        for name, value in ((headers or {}) | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command != "HEAD":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.repositories, server.created, server.downloads, server.requests = {}, [], [], 0
-    server.token = TOKEN
-    with serving_as_the_hub(server, tmp_path / "default cache", monkeypatch):
+    with serving_as_the_hub(Hub, tmp_path / "default cache", monkeypatch) as server:
+        server.repositories, server.created, server.downloads, server.requests = {}, [], [], 0
+        server.token = TOKEN
         yield server

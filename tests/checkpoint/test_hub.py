@@ -1,10 +1,8 @@
 """The real hub client, against a server on the loopback interface."""
 
 import hashlib
-import json
 import re
 import shutil
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from huggingface_hub import constants
@@ -15,13 +13,13 @@ from mtp.cli.main import main
 from tests import tiny
 from tests.checkpoint import variants
 from tests.checkpoint.variants import assert_same_logits
-from tests.loopback_hub import serving_as_the_hub
+from tests.loopback_hub import HubHandler, serving_as_the_hub
 
 REPO = "owner/ernie"
 COMMITS = {"main": "a" * 40, "old": "b" * 40}
 
 
-class Handler(BaseHTTPRequestHandler):
+class Handler(HubHandler):
     def do_GET(self):
         self.server.requests += 1
         found = re.match(r"/(?:api/models/)?(\w+/\w+)/?(\w*)/?(\w*)/?([^?]*)", self.path)
@@ -30,7 +28,7 @@ class Handler(BaseHTTPRequestHandler):
         folder = self.server.root / commit
         if repository != REPO or not folder.is_dir():
             code = "RevisionNotFound" if repository == REPO else "RepoNotFound"
-            return self.answer(404, b"", {"X-Error-Code": code})
+            return self.answer(b"", 404, {"X-Error-Code": code})
         if kind != "resolve":
             files = [
                 {"type": "file", "path": p.name, "size": 1, "oid": ""} for p in folder.iterdir()
@@ -41,37 +39,23 @@ class Handler(BaseHTTPRequestHandler):
                 "sha": commit,
                 "siblings": [{"rfilename": f["path"]} for f in files],
             }
-            return self.answer(200, json.dumps(listing if kind == "tree" else info).encode(), {})
+            return self.answer(listing if kind == "tree" else info)
         headers = {"X-Repo-Commit": commit}
         if not (folder / name).is_file():
-            return self.answer(404, b"", headers | {"X-Error-Code": "EntryNotFound"})
+            return self.answer(b"", 404, headers | {"X-Error-Code": "EntryNotFound"})
         data = (folder / name).read_bytes()
         if span := re.match(r"bytes=(\d+)-(\d+)", self.headers.get("range", "")):
-            return self.answer(206, data[int(span[1]) : int(span[2]) + 1], headers)
+            return self.answer(data[int(span[1]) : int(span[2]) + 1], 206, headers)
         if self.command == "GET":
             self.server.downloads.add(name)
-        return self.answer(200, data, headers | {"ETag": hashlib.sha1(data).hexdigest()})
-
-    do_HEAD = do_GET
-
-    def answer(self, status, body, headers):
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
+        return self.answer(data, 200, headers | {"ETag": hashlib.sha1(data).hexdigest()})
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.root, server.downloads, server.requests = tmp_path / "hub", set(), 0
-    server.main, server.old = (server.root / commit for commit in COMMITS.values())
-    with serving_as_the_hub(server, tmp_path / "cache", monkeypatch):
+    with serving_as_the_hub(Handler, tmp_path / "cache", monkeypatch) as server:
+        server.root, server.downloads, server.requests = tmp_path / "hub", set(), 0
+        server.main, server.old = (server.root / commit for commit in COMMITS.values())
         yield server
 
 

@@ -9,6 +9,7 @@ import torch
 from torch.testing import assert_close
 from transformers import DynamicCache, StaticCache
 
+from mtp.draft import stepwise
 from mtp.draft.lookup import Lookup
 from mtp.draft.stepwise import StepProposer
 from mtp.engine.runtime import Runtime
@@ -26,9 +27,7 @@ class Work:
     def __init__(self, patch):
         self.reset()
         self._spy(patch, Lookup, "extend", lambda a, _: self._add("indexed", len(a[1])))
-        self._spy(
-            patch, StepProposer, "_unread_entries", lambda _, e: self._add("head", e[0].shape[1])
-        )
+        self._spy(patch, stepwise, "unread_entries", lambda _, e: self._add("head", e[0].shape[1]))
         self._spy(patch, StepProposer, "start", lambda a, _: self.guesses.append(a[0].known[0, ()]))
 
     def reset(self):

@@ -25,14 +25,13 @@ def compare(base, *shapes, **options):
 @pytest.fixture
 def log(monkeypatch):
     """Compile with a back end that only notes what happens, as each call of `generate` does."""
-    events, config, clock = [], compiled.CompileConfig, methods._Clock
+    events, config = [], compiled.CompileConfig
 
     def backend(graph, _inputs, **_options):
         events.append("compile")
         return lambda *inputs: events.append("pass") or graph(*inputs)
 
     monkeypatch.setattr(compiled, "CompileConfig", lambda: config(backend=backend))
-    monkeypatch.setattr(methods, "_Clock", lambda: events.append("clock") or clock())
     yield events
     torch.compiler.reset()
 
@@ -51,15 +50,16 @@ def state(base):
     [("llama", {}), ("mistral", {"sliding_window": 16})],
     ids=["llama", "a window that fills"],
 )
-def test_a_timed_trial_is_compiled_and_never_compiles(log, family, settings):
+def test_a_timed_trial_is_compiled_and_never_compiles(log, family, settings, monkeypatch):
+    monkeypatch.setattr("time.perf_counter", lambda: log.count("pass") + 99 * log.count("compile"))
     base, _ = tiny.guessable_model(family, num_hidden_layers=1, **settings)
     before, plain = state(base), methods.with_transformers(MethodName("plain"), base)
     peer = compiled.with_compilation(MethodName("compiled"), base)
     for shape in [(1, 9), (1, 40), (2, 5)]:
         rows = tiny.random_ids(*shape).tolist()
         expected = plain.decode(rows, OPTIONS).texts
-        assert peer.decode(rows, OPTIONS).texts == expected
-        assert log[-12:] == ["clock"] + 11 * ["pass"]
+        trial = peer.decode(rows, OPTIONS)
+        assert (trial.texts, trial.seconds) == (expected, 11)
     assert state(base) == before
 
 

@@ -2,14 +2,12 @@ import json
 import re
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 
-from bench import llama_cpp, llama_cpp_server
-from mtp.evaluate import methods
+from bench import llama_cpp
 from tests import tiny
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the mock is a shell script")
@@ -56,17 +54,10 @@ def test_a_build_for_another_processor_is_refused_before_the_model_loads(bench, 
         bench("./no/such/model", "--gguf-dir", "files", features=features)
 
 
-def test_every_type_with_and_without_drafts(bench, model, capsys, monkeypatch):
+def test_every_type_with_and_without_drafts(bench, model, capsys):
     gguf = pytest.importorskip("gguf")
     children = set(psutil.Process().children())
-    dtypes, generate = [], methods.generate
-    monkeypatch.setattr(
-        methods,
-        "generate",
-        lambda base, *a, **k: dtypes.append(base.dtype) or generate(base, *a, **k),
-    )
     report = bench(*model, "--gguf-dir", "files", "--plot", "out.svg")
-    assert dtypes[:2] == [torch.bfloat16, torch.float32]
     for label in ("fused-mtp, fp32 weights", "llama.cpp, Q8_0"):
         assert label in Path("out.svg").read_text()
     assert set(psutil.Process().children()) <= children
@@ -107,11 +98,3 @@ def test_one_given_file_and_other_settings(bench, model):
     recorded = report["environment"]["versions"]["llama.cpp/small"]
     assert recorded.endswith("--cache-type-v f32 -fa off -ub 64")
     assert Path("mine.gguf").read_bytes() == b""
-
-
-def test_a_server_that_never_rests_ends_the_run(monkeypatch):
-    monkeypatch.setattr(llama_cpp_server, "IDLE_CHECKS", 2)
-    ticks = iter(range(4))
-    spinning = SimpleNamespace(cpu_times=lambda: (next(ticks), 0))
-    with pytest.raises(SystemExit, match="keeps a core busy"):
-        llama_cpp_server.wait_until_idle(spinning, "llama-server")

@@ -1,9 +1,7 @@
 """Finding a GGUF model in a folder, and through the real hub client on the loopback interface."""
 
 import hashlib
-import json
 import re
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
@@ -14,7 +12,7 @@ from mtp import CheckpointError
 from mtp.model.gguf import find_gguf, gguf_tokenizer
 from tests import families
 from tests.gguf_files import write_gguf
-from tests.loopback_hub import serving_as_the_hub
+from tests.loopback_hub import HubHandler, serving_as_the_hub
 
 REPO, COMMIT = "owner/model", "a" * 40
 COMPANIONS = [
@@ -78,7 +76,7 @@ def test_kinds(tmp_path):
         find_gguf(f"{tmp_path}:Q4_K")
 
 
-class Handler(BaseHTTPRequestHandler):
+class Handler(HubHandler):
     def do_GET(self):
         self.server.requests += 1
         root, headers = self.server.root, {"X-Repo-Commit": COMMIT}
@@ -86,35 +84,21 @@ class Handler(BaseHTTPRequestHandler):
         repository, kind, revision, name = found.groups()
         if repository != REPO or revision not in ("", "main", COMMIT):
             code = "RevisionNotFound" if repository == REPO else "RepoNotFound"
-            return self.answer(404, b"", {"X-Error-Code": code})
+            return self.answer(b"", 404, {"X-Error-Code": code})
         if kind != "resolve":
             files = [{"rfilename": str(p.relative_to(root))} for p in root.rglob("*.*")]
-            return self.answer(200, json.dumps({"id": REPO, "siblings": files}).encode(), {})
+            return self.answer({"id": REPO, "siblings": files})
         if not (root / name).is_file():
-            return self.answer(404, b"", headers | {"X-Error-Code": "EntryNotFound"})
+            return self.answer(b"", 404, headers | {"X-Error-Code": "EntryNotFound"})
         data = (root / name).read_bytes()
         self.server.downloads.add(name)
-        return self.answer(200, data, headers | {"ETag": hashlib.sha1(data).hexdigest()})
-
-    do_HEAD = do_GET
-
-    def answer(self, status, body, headers):
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
+        return self.answer(data, 200, headers | {"ETag": hashlib.sha1(data).hexdigest()})
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.root, server.downloads, server.requests = tmp_path / "hub", set(), 0
-    with serving_as_the_hub(server, tmp_path / "cache", monkeypatch):
+    with serving_as_the_hub(Handler, tmp_path / "cache", monkeypatch) as server:
+        server.root, server.downloads, server.requests = tmp_path / "hub", set(), 0
         yield server
 
 

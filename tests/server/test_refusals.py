@@ -86,13 +86,13 @@ def test_a_large_body_is_refused_unparsed(client):
 
 def test_a_long_prompt_is_refused_without_tokenising_it_all(client, plain, monkeypatch):
     kind, lengths = type(plain.tokenizer), []
-    encode = kind._encode_plus
+    encode = kind.encode
 
     def noting(self, text, *args, **kwargs):
         lengths.append(len(text))
         return encode(self, text, *args, **kwargs)
 
-    monkeypatch.setattr(kind, "_encode_plus", noting)
+    monkeypatch.setattr(kind, "encode", noting)
     for path, body in ((CHAT, saying("word " * 10**5)), (TEXT, {"prompt": "word " * 10**5})):
         assert client.http(path, body).json["error"]["code"] == "context_length_exceeded"
     assert max(lengths) < 10 * 2048

@@ -1,5 +1,6 @@
 """The general target on convolutional or recurrent states, rolled back by every amount."""
 
+import io
 import random
 from functools import cache
 
@@ -57,16 +58,14 @@ def test_each_row_goes_on_from_what_it_accepted(kind):
 def test_the_states_held_do_not_grow_with_the_text(monkeypatch):
     base, head = tiny.guessable_model("qwen3_5_text", **bases.QWEN_HYBRID)
     bases.hooked(base)
-    held, keep = [], RecurrentStates.keep
+    held, bytes_each, keep = [], [], RecurrentStates.keep
 
     def counting(states, *arguments):
         keep(states, *arguments)
-        tensors = [tensor for trail in states._trails for entry in trail for tensor in entry]
-        assert all(tensor.untyped_storage().nbytes() == tensor.nbytes for tensor in tensors)
-        layer = states._layers[0]
-        assert layer.conv_states[0].shape[-1] == 4
-        assert not any(getattr(layer, "recurrent_states_history", {}).values())
-        held.append(max(map(states.lead, range(len(states._trails)))))
+        leads = list(map(states.lead, range(3)))
+        held.append(max(leads))
+        torch.save(states, file := io.BytesIO())  # A view brings all of its storage.
+        bytes_each.append(file.tell() / (3 + sum(leads)))
 
     inputs = padded([3, 9, 4]) | {"max_new_tokens": 60}
     bases.generate(None, base, head, **inputs | {"max_new_tokens": 1})
@@ -75,6 +74,7 @@ def test_the_states_held_do_not_grow_with_the_text(monkeypatch):
     assert torch.equal(out.sequences, base.generate(**inputs))
     assert out.stats.tokens_per_pass > 1.3
     assert 0 < max(held) <= MAX_LEAD + DRAFTS + 1
+    assert max(bytes_each) < 1.2 * min(bytes_each)
 
 
 @pytest.mark.parametrize("kind", KINDS[:2] + KINDS[5:6])

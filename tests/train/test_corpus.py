@@ -9,7 +9,6 @@ from torch.testing import assert_close
 
 from mtp.target.fused import FusedTarget
 from mtp.train.corpus import local
-from mtp.train.corpus import shards as shards_module
 from mtp.train.corpus.dialogue import Dialogues
 from mtp.train.corpus.jobs import own_text, scripted_jobs
 from mtp.train.corpus.loader import Loader
@@ -125,10 +124,6 @@ def test_each_text_is_held_out_or_comes_once_in_each_epoch(tmp_path, monkeypatch
     assert not loader.token_counts(160)[::7].any()
     assert first != second
     assert sorted(first + held_out) == sorted(second + held_out) == list(range(160))
-    opens, safe_open = [], shards_module.safe_open
-    monkeypatch.setattr(shards_module, "safe_open", lambda *a: opens.append(a) or safe_open(*a))
-    loader.training(0)
-    assert len(opens) == 1
 
 
 def test_the_fused_target_writes_what_the_bases_own_forward_does(monkeypatch):

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import mtp
 from mtp.train.corpus import jobs
-from mtp.train.objective import algebra, muon
+from mtp.train.objective import algebra
 from mtp.train.objective.muon import Muon
 from mtp.train.recipe import Recipe
 from mtp.train.run import loop, pipeline, trainer
@@ -61,15 +61,15 @@ def test_a_run_leaves_a_head_a_record_a_card_and_a_curve(tmp_path, monkeypatch):
 
 
 @quick
-def test_an_interrupted_run_resumes_to_the_same_head(tmp_path, monkeypatch):
+def test_an_interrupted_run_resumes_to_the_same_head(tmp_path, monkeypatch, clock):
     steps = []
 
     def interrupt_the_second(trainer):
         steps.append(trainer.steps_done)
+        clock.spend(loop.SECONDS_BETWEEN_SAVES + 1)
         if len(steps) == 2:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(loop.TrainingLoop, "_is_time_to_save", lambda self: True)
     before_each_step(monkeypatch, interrupt_the_second)
     with pytest.raises(KeyboardInterrupt):
         train_tiny(tmp_path / "resumed", epochs=5)
@@ -263,8 +263,8 @@ def test_states_past_the_limit_are_computed_again(tmp_path, monkeypatch):
 
 @quick
 def test_trains_in_bf16_where_that_is_fast(tmp_path, monkeypatch):
-    records, iterated, orthogonalise = {}, set(), muon._orthogonalise
-    monkeypatch.setattr(muon, "_orthogonalise", lambda x: iterated.add(x.dtype) or orthogonalise(x))
+    records, iterated, addmm = {}, set(), torch.addmm  # of Muon's iteration
+    monkeypatch.setattr(torch, "addmm", lambda *a, **k: iterated.add(a[0].dtype) or addmm(*a, **k))
     for name, features in {"float32": {"avx2": True}, "bfloat16": {"amx_bf16": True}}.items():
         monkeypatch.setattr(torch.cpu, "get_capabilities", lambda features=features: features)
         records[name] = train_tiny(tmp_path / name)
