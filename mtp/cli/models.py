@@ -15,6 +15,7 @@ from mtp.generation.narrow import load_narrow
 from mtp.model.linear import format_shares, is_quantized
 from mtp.model.loading import Loaded, is_gguf, load_model
 from mtp.model.spec import ModelSpec
+from mtp_kernels.threads import limit_default_threads
 
 # A generation config may store these, but a command chooses how to decode and what it gets back.
 _OVERRIDDEN = (
@@ -57,6 +58,7 @@ def prepare(arguments: argparse.Namespace) -> ModelSpec:
     enable_progress_bars()  # A download can take minutes.
     huggingface_hub.logging.set_verbosity(logging.ERROR)
     given = vars(arguments)
+    limit_default_threads()
     if threads := given.get("threads"):
         torch.set_num_threads(threads)
     names = "quantize", "device", "device_map", "revision", "trust_remote_code", "load_in_4bit"

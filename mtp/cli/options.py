@@ -85,7 +85,7 @@ def add_placement_options(parser: argparse.ArgumentParser) -> None:
         "--threads",
         type=at_least(1, _MOST_THREADS),
         metavar="N",
-        help="CPU threads (default: torch's, which OMP_NUM_THREADS sets)",
+        help="CPU threads (default: OMP_NUM_THREADS, or one for each core that may be used)",
     )
 
 

@@ -10,7 +10,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from mtp_kernels.cpu_ops.emitting import I8, I32, I64, Value, call, pointer
-from mtp_kernels.cpu_ops.processor import IS_X86
+from mtp_kernels.cpu_ops.processor import IS_ARM, IS_X86
 
 # In a kernel, a view of a structured NumPy value, with its fields as attributes.
 Record: TypeAlias = Any
@@ -84,9 +84,11 @@ def atomic_load(builder: ir.IRBuilder, address: Value) -> Value:
 def pause(builder: ir.IRBuilder) -> None:
     if IS_X86:
         call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+    elif IS_ARM:  # Its own hint, `yield`, takes no time on most cores.
+        call(builder, "llvm.aarch64.isb", ir.VoidType(), I32(15))
 
 
-@instruction(types.void(types.int64))
-def call_address(builder: ir.IRBuilder, address: Value) -> None:
-    """Call the C function at an address, which takes nothing and returns an int."""
-    builder.call(pointer(builder, address, ir.FunctionType(I32, [])), [])
+@instruction(types.void(types.int64, types.int32))
+def call_address(builder: ir.IRBuilder, address: Value, argument: Value) -> None:
+    """Call the C function at an address, which takes one int or ignores it."""
+    builder.call(pointer(builder, address, ir.FunctionType(ir.VoidType(), [I32])), [argument])

@@ -10,6 +10,7 @@ from mtp_kernels.cpu_ops.extension import count_extension_jobs, extension_job
 from mtp_kernels.cpu_ops.inputs import count_tiles, is_lone_tile, norm_job, pack_job
 from mtp_kernels.cpu_ops.linear import count_linear_jobs, linear_job
 from mtp_kernels.cpu_ops.memory import (
+    Record,
     atomic_add,
     atomic_load,
     call_address,
@@ -38,11 +39,13 @@ from mtp_kernels.cpu_ops.swiglu import count_swiglu_jobs, swiglu_job
 from mtp_kernels.cpu_ops.topk import pick_job
 
 # `counters` has a line of zeros for each thread, to count the jobs taken from its share of each
-# step, and one more for the jobs done. `give_way` is the system's function that yields the core.
-RUN = fields("steps count threads counters line scratch scratch_stride give_way")
+# step, and one more for the jobs done. The rest is a `Waiting`.
+RUN = fields(
+    "steps count threads counters line scratch scratch_stride spins yields give_way sleep nap"
+)
 _run_at = reader(RUN)
 _MAX_CLAIM = 64
-_SPINS = 2000  # some tens of microseconds; after that, the awaited thread may need this core
+_PAUSES_BETWEEN_LOOKS = 32  # about a microsecond
 
 
 @kernel
@@ -86,36 +89,80 @@ def _do_job(step: int, job: int, jobs: int, threads: int, scratch: int) -> None:
 
 
 @kernel
-def work(thread: int, _: int, address: int) -> None:
-    run = _run_at(address)
-    threads, scratch = run.threads, run.scratch + thread * run.scratch_stride
+def _is_needed(run: Record, thread: int) -> bool:
+    """Tell whether any step may have more jobs than there are threads before this one."""
+    steps = integers(run.steps)
     for index in range(run.count):
-        step = integers(run.steps)[index]
-        jobs = _count_jobs(step, threads)
-        if header_at(step).kernel == PACK and is_lone_tile(tokens_at(header_at(step).tokens)):
-            # A thread that comes late may pack stale rows, but then finds no job to use them in.
-            _do_job(step, jobs - 1, jobs, threads, scratch)
-            continue
-        finished = run.counters + threads * run.line + 8 * index
-        for turn in range(threads):
-            owner, done = (thread + turn) % threads, 0
-            taken = run.counters + owner * run.line + 8 * index
-            first, stop = jobs * owner // threads, jobs * (owner + 1) // threads
-            start = first + atomic_load(taken)
-            while start < stop:
-                # An atomic operation stalls the stream of weights, so early claims are large.
-                claimed = min((stop - start) // 3 + 1, _MAX_CLAIM)
-                start = first + atomic_add(taken, claimed)
-                for job in range(start, min(start + claimed, stop)):
-                    _do_job(step, job, jobs, threads, scratch)
-                    done += 1
-                start += claimed
-            if done and atomic_add(finished, done) + done == jobs:
-                break
-        spins = 0
-        while atomic_load(finished) < jobs:
-            spins += 1
-            if spins < _SPINS:
-                pause()
-            else:
-                call_address(run.give_way)
+        # An expert's rows are not counted until the run gets there.
+        is_unknown = header_at(steps[index]).tokens != header_at(steps[0]).tokens
+        if is_unknown or _count_jobs(steps[index], run.threads) > thread:
+            return True
+    return False
+
+
+@kernel
+def _wait(run: Record, finished: int, jobs: int) -> None:
+    """Spin, then offer the core to another thread, and then sleep."""
+    waits = 0
+    while atomic_load(finished) < jobs:
+        waits += 1
+        if waits < run.spins:
+            pause()
+        elif waits < run.spins + run.yields:
+            call_address(run.give_way, 0)
+        else:
+            call_address(run.sleep, run.nap)
+
+
+@kernel
+def _do_step(run: Record, thread: int, first_pack: int, index: int) -> None:
+    """The steps from `first_pack` to this one pack a lone tile, which only a job here needs."""
+    steps, threads = integers(run.steps), run.threads
+    step, scratch = steps[index], run.scratch + thread * run.scratch_stride
+    jobs, finished = _count_jobs(step, threads), run.counters + threads * run.line + 8 * index
+    owners = min(jobs, threads)
+    for turn in range(owners):
+        owner, done = (thread + turn) % owners, 0
+        taken = run.counters + owner * run.line + 8 * index
+        first, stop = jobs * owner // owners, jobs * (owner + 1) // owners
+        if turn == 0 and owner != thread and _ends_soon(finished, jobs):
+            return
+        start = first + atomic_load(taken)
+        while start < stop:
+            # An atomic operation stalls the stream of weights, so early claims are large.
+            claimed = min((stop - start) // 3 + 1, _MAX_CLAIM)
+            start = first + atomic_add(taken, claimed)
+            for job in range(start, min(start + claimed, stop)):
+                while first_pack < index:
+                    pack_job(steps[first_pack], 0, scratch)
+                    first_pack += 1
+                _do_job(step, job, jobs, threads, scratch)
+                done += 1
+            start += claimed
+        if done and atomic_add(finished, done) + done == jobs:
+            return
+        if turn and not done and _ends_soon(finished, jobs):
+            return
+    _wait(run, finished, jobs)
+
+
+@kernel
+def _ends_soon(finished: int, jobs: int) -> bool:
+    """Wait a moment before a look for work, or every thread would read every other's counter."""
+    for _ in range(_PAUSES_BETWEEN_LOOKS):
+        if atomic_load(finished) == jobs:
+            return True
+        pause()
+    return False
+
+
+@kernel
+def work(thread: int, _: int, address: int) -> None:
+    run, first_pack = _run_at(address), 0
+    if not _is_needed(run, thread):
+        return
+    for index in range(run.count):
+        header = header_at(integers(run.steps)[index])
+        if header.kernel != PACK or not is_lone_tile(tokens_at(header.tokens)):
+            _do_step(run, thread, first_pack, index)
+            first_pack = index + 1
