@@ -130,6 +130,11 @@ class Call:
                 raise UndraftableError(reason)
             states = yield from self._read_plainly(inputs, text)
             reason = "" if states is not None else reason
+        elif inputs.has_masked_row:  # Drafting can start once every row has a token.
+            self.stats.target = "general"
+            with timing(self.stats, "prompt"):
+                logits = inputs.step(text.ids.to(text.device))
+            yield self._choose(text, logits)
         while not all(text.has_ended):
             passes = self.stats.passes
             try:

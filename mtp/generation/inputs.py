@@ -55,6 +55,12 @@ class Inputs:
             return [*_further(self._kwargs), "position_ids"]
         return _further(self._kwargs)
 
+    @property
+    def has_masked_row(self) -> bool:
+        """Whether a row has no token to attend to. Each attention function has its own answer."""
+        mask = self._kwargs.get("attention_mask")
+        return torch.is_tensor(mask) and not mask.any(-1).all()
+
     def prompt(self, ids: Tensor) -> PromptBatch:
         """Describe the text so far, for a target."""
         kwargs, config, cache = self._kwargs, self._config, self.cache

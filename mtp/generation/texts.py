@@ -1,5 +1,6 @@
 """The texts of a batch, which grow exactly as they would under plain decoding."""
 
+import math
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -51,7 +52,8 @@ class Texts:
         self._default = torch.get_default_device()
         self.prompt_length = ids.shape[1]
         self.has_ended = [False] * len(ids)
-        self._max_length: int = criteria.max_length or sys.maxsize
+        # A limit may be any real number, and plain decoding ends at the first length to reach it.
+        self._max_length = math.ceil(min(float(criteria.max_length or math.inf), sys.maxsize))
         self.pause_at = sys.maxsize  # a length at which drafting must hand over to plain decoding
         ends = [rule.eos_token_id for rule in criteria if hasattr(rule, "eos_token_id")]
         self.end_tokens = {t for end in ends for t in torch.as_tensor(end).flatten().tolist()}

@@ -288,3 +288,23 @@ def test_a_cache_that_holds_the_whole_prompt():
         return PROMPT | {"past_key_values": base(**PROMPT).past_key_values}
 
     decode_both_ways(base, head, options, "no token beyond")
+
+
+@pytest.mark.parametrize("limit", [12.0, 11.5])
+@pytest.mark.parametrize("target", ["fused", "general"])
+def test_a_limit_that_is_a_float(limit, target):
+    base, head = tiny.guessable_model()
+    base = bases.on_target(target, base)
+    stats = decode_both_ways(base, head, lambda: PROMPT | {"max_new_tokens": limit})
+    assert stats.passes < stats.new_tokens == 12
+
+
+@pytest.mark.parametrize("rows", [[[0]], [[0, 0, 0]], [[0, 0], [5, 6]]], ids=str)
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("more", [{}, {"use_cache": False}, {"max_new_tokens": 1}], ids=str)
+def test_a_prompt_that_is_all_padding(rows, attention, more):
+    (base, head), ids = tiny.guessable_model(), torch.tensor(rows)
+    base.set_attn_implementation(attention)
+    options = {"input_ids": ids, "attention_mask": ids.clamp_max(1)} | LOGITS | more
+    stats = decode_both_ways(base, head, lambda: options)
+    assert more or (stats.target, stats.tokens_per_pass > 1) == ("fused", True)
