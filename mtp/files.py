@@ -1,6 +1,7 @@
 """Writing a file or a folder that stays whole through a kill, a full disk or a second writer."""
 
 import errno
+import filecmp
 import hashlib
 import os
 import shutil
@@ -33,8 +34,9 @@ def writing(path: Path, kind: Kind = "file") -> Iterator[Path]:
     """Yield a place to write to. What is there takes effect once it is complete and on the disk.
 
     For a "file" that is a path of the same name, and otherwise an empty folder. A "folder" keeps
-    the files that are not written anew, and a "new folder" must hold none. Writers of one path
-    take turns, so a look at `path` from inside the block holds until its end.
+    the files that are not written anew. A "new folder" must hold none, or else just what a killed
+    writer had made and this one makes again. Writers of one path take turns, so a look at `path`
+    from inside the block holds until its end.
     """
     target = _target(path, kind)
     # Staging inside a folder keeps to its disk, even if it is a mount point.
@@ -45,15 +47,18 @@ def writing(path: Path, kind: Kind = "file") -> Iterator[Path]:
     try:
         with _made(home), _locked(home / f"{stem}.lock", path, waits=kind != "new folder"):
             shutil.rmtree(staged, ignore_errors=True)  # A killed writer's work is dropped,
-            if complete.exists():  # unless some of it is already in place.
+            if was_killed := complete.exists():  # unless some of it is already in place.
                 _move_in(complete, home)
-            if kind == "new folder" and contents(home):
+            if kind == "new folder" and contents(home) and not was_killed:
                 raise _taken(path)
             staged.mkdir()
             try:
                 is_writer_running = True
                 yield staged / name
                 is_writer_running = False
+                if kind == "new folder" and was_killed:
+                    _require_same(staged, home, path)
+                    return
                 _finish(staged, home)
                 staged.rename(complete)
             finally:
@@ -89,7 +94,16 @@ def _target(path: Path, kind: Kind) -> Path:
 
 
 def _taken(path: Path) -> FileExistsError:
-    return FileExistsError(f"{path} exists and isn't empty; remove it, or choose another folder")
+    return FileExistsError(f"{path} exists and isn't empty; choose a new folder")
+
+
+def _require_same(staged: Path, home: Path, path: Path) -> None:
+    names = [str(file.relative_to(staged)) for file in staged.rglob("*") if file.is_file()]
+    if filecmp.cmpfiles(staged, home, names, shallow=False)[0] != names:
+        raise FileExistsError(
+            f"{path} holds the work of another command, which was interrupted and is now "
+            "complete; choose a new folder for this one"
+        )
 
 
 @contextmanager

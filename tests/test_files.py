@@ -66,9 +66,18 @@ def test_a_killed_writer_does_not_block_the_retry(tmp_path):
 def test_the_next_writer_finishes_a_folder_that_was_half_moved(tmp_path):
     kill_writer(tmp_path, "new folder", moves=2)
     assert contents(tmp_path) == [tmp_path / "weights"]  # Without its config, nobody loads it.
-    with pytest.raises(FileExistsError, match="isn't empty"):
-        fill(tmp_path, "new folder", "retry")
+    with pytest.raises(FileExistsError, match="is now complete; choose a new folder"):
+        fill(tmp_path, "new folder", "others")
     assert texts(tmp_path) == {"config.json": "killed", "weights": "killed"}
+
+
+@pytest.mark.parametrize("moves", [1, 2])
+def test_a_rerun_that_completes_a_folder_succeeds(tmp_path, moves):
+    kill_writer(tmp_path, "new folder", moves)
+    fill(tmp_path, "new folder", "killed")
+    assert texts(tmp_path) == {"config.json": "killed", "weights": "killed"}
+    with pytest.raises(FileExistsError, match=r"isn't empty; choose a new folder$"):
+        fill(tmp_path, "new folder", "killed")
 
 
 def test_rivals_take_turns(tmp_path):

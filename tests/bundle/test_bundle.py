@@ -192,7 +192,7 @@ def test_refusals_leave_nothing(source, tmp_path, capsys):
     for arguments, message in [
         ((model, None, out), "mtp train"),
         ((model, head, out, "--dtype", "float16"), "--dtype is for an adapter"),
-        ((model, head, model), "isn't empty"),
+        ((model, head, model), "isn't empty; choose a new folder\n"),
         ((other, head, out), "has no tokenizer"),
         ((other, tmp_path / "head", out), "vocabulary of 260"),
     ]:

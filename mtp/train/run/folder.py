@@ -103,8 +103,7 @@ class RunFolder:
         if names := [name for name in HEAD_FILES if self._is_foreign(name)]:
             raise FileExistsError(
                 f"{self.path} has a {' and a '.join(names)} that this run is not known to have "
-                "written; move the head there to another folder, or delete it, and run the same "
-                "command"
+                "written; move the head there to another folder, and run the same command"
             )
 
     @contextmanager
@@ -123,7 +122,7 @@ class RunFolder:
                     self.check_head_is_ours()
                 warnings.warn(
                     f"{self.path / file.name} may have been edited, so it is kept, and describes "
-                    "the earlier head; delete it to have it written anew.",
+                    "the earlier head; rename it to have it written anew.",
                     stacklevel=1,
                 )
                 file.unlink()
