@@ -50,6 +50,7 @@ def load_pretrained(
     refuse_missing(checkpoint.source, loaded[1]["missing_keys"])
     if not options:
         torch.nn.Module.to(model, device)
+    _keep_odd_layers_unpacked(model)
     if spec.load_in_4bit:
         _warn_of_whole_experts(model)
     return model
@@ -84,6 +85,14 @@ def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
     if not isinstance(dtype := getattr(torch, str(name), None), torch.dtype):
         raise ValueError(f"{checkpoint.source} has the unknown dtype {name!r}; correct config.json")
     return dtype
+
+
+def _keep_odd_layers_unpacked(base: PreTrainedModel) -> None:
+    """With AVX512-BF16, bitsandbytes repacks its 4-bit layers, and fails on one of other sizes."""
+    layers: list[Any] = [m for m in base.modules() if hasattr(m, "support_avx512bf16_for_cpu")]
+    for layer in layers:
+        if layer.out_features % 32 or layer.in_features % layer.weight.blocksize:
+            layer.support_avx512bf16_for_cpu = False
 
 
 def _warn_of_whole_experts(base: PreTrainedModel) -> None:

@@ -42,6 +42,18 @@ def test_four_bits(ernie):
     assert main(["generate", str(ernie), "Hi", "--max-new-tokens", "4", "--load-in-4bit"]) == 0
 
 
+@pytest.mark.parametrize("way", ["--load-in-4bit", "--quantize int4"])
+def test_four_bits_of_odd_sizes(tmp_path, monkeypatch, way):
+    pytest.importorskip("bitsandbytes")
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+    base, _ = tiny.guessable_model()
+    base.config.update({"hidden_size": 72, "head_dim": 18, "intermediate_size": 128})
+    type(base)(base.config).save_pretrained(tmp_path)
+    tiny.byte_tokenizer().save_pretrained(tmp_path)
+    words = ["Hi", "--max-new-tokens", "4", "--device", "cpu", *way.split()]
+    assert main(["generate", str(tmp_path), *words]) == 0
+
+
 def test_an_adapter_folder(ernie, tmp_path, capsys):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
