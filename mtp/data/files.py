@@ -38,13 +38,13 @@ _START = 1 << 16  # of a line: enough to tell its format
 Entries = Iterator[tuple[int, object]]
 
 
-def read_records(path: Path, running_text: bool = False) -> Iterator[Record]:
-    """Stream the records of a text, CSV, TSV, JSON or YAML file, which may be compressed."""
-    return (record for _, record in read_placed_records(path, running_text))
+def read_records(path: Path) -> Iterator[tuple[str, Record]]:
+    """Stream the records of a file, each after its place for errors, such as "a.csv, line 3"."""
+    return ((place, record_from(value, place)) for place, value in read_values(path))
 
 
-def read_placed_records(path: Path, running_text: bool = False) -> Iterator[tuple[str, Record]]:
-    """Stream the records, each after its place for errors, such as "a.csv, line 3".
+def read_values(path: Path, running_text: bool = False) -> Iterator[tuple[str, object]]:
+    """The same, unread, from a text, CSV, TSV, JSON or YAML file, which may be compressed.
 
     A plain file has a record on each line, or as `running_text`, in each long passage.
     """
@@ -57,7 +57,7 @@ def read_placed_records(path: Path, running_text: bool = False) -> Iterator[tupl
                     f"{place}, holds columns, not a record; save one object for each prompt, as "
                     'pandas does with orient="records", and a user\'s turns under "turns"'
                 )
-            yield place, record_from(item, place)
+            yield place, item
     if is_empty:
         raise ValueError(f"{path} holds no text; give it at least one prompt")
 

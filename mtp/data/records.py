@@ -51,6 +51,10 @@ _MESSAGE_LIST = re.compile(r"""\s*\[\s*\{(?=.*["'](?:role|from)["']\s*:).*\}\s*\
 _ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\})(\s+(?=['"{]))?""")
 
 
+class BlankRecordError(ValueError):
+    """It has a place for its text, and nothing there."""
+
+
 @dataclass(frozen=True)
 class Record:
     """A conversation in the form that chat templates take, or else a text."""
@@ -85,7 +89,9 @@ def _record(value: object, where: str) -> Record:
         return Record(tuple(messages), None, category, are_turns, _tools(fields, where))
     if (text := first_filled(fields, TEXT)) is not None:
         return Record((), _text(text, where), category)
-    raise ValueError(f"{where}, has no text; fill one of these fields: {', '.join(MAIN_FIELDS)}")
+    is_blank = value is None or not fields.keys().isdisjoint(MAIN_FIELDS)
+    error = BlankRecordError if is_blank else ValueError
+    raise error(f"{where}, has no text; fill one of these fields: {', '.join(MAIN_FIELDS)}")
 
 
 def _turns(fields: Mapping[str, object], where: str) -> object:

@@ -98,7 +98,7 @@ def read_rows(
             )
         is_frame = list(map(field_name, cells)) == header or taken[0].strip() in fences
         if any(map(str.strip, cells)) and not is_frame:
-            yield line + 1, dict(zip(header, cells, strict=False))
+            yield line + 1, dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
         line += len(taken)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 from mtp.data.chat import encode_prompt
-from mtp.data.files import read_placed_records
+from mtp.data.files import read_records
 from mtp.data.records import Message, Record
 
 _BUILT_IN = Path(__file__).with_name("prompts.jsonl")  # Model-written.
@@ -37,7 +37,7 @@ class Batch:
 
 def read_prompts(path: Path | None) -> list[Prompt]:
     """Read a file's prompts, or else the built-in ones."""
-    records = list(read_placed_records(path or _BUILT_IN))
+    records = list(read_records(path or _BUILT_IN))
     is_spec_bench = {record.category for _, record in records} > _MT_BENCH
     prompts = []
     for number, (where, record) in enumerate(records, start=1):

@@ -7,9 +7,13 @@ import tracemalloc
 import pytest
 import yaml
 
-from mtp.data.files import read_records
+from mtp.data import files
 from mtp.data.records import Record, record_from
 from mtp.limits import MAX_TEXT_CHARACTERS
+
+
+def read_records(path):
+    return (record for _, record in files.read_records(path))
 
 
 def chat(*pairs, category=None):

@@ -251,3 +251,48 @@ def test_every_source_has_texts_held_out(tmp_path, sources):
     (shard,) = shards(tmp_path / "head")
     held_out = shard.records()[shard.first_held_out :] % sources
     assert set(held_out.tolist()) == set(range(sources))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "id,prompt,answer\n1,a,\n2,,x\n3\n4,b,\n"),
+        ("a.jsonl", '"a"\n\n{"prompt": null}\n{"messages": []}\n" "\nnull\n{"text": "b"}\n'),
+    ],
+)
+def test_blank_records_are_skipped_with_one_warning(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.warns(UserWarning, match="line 3, has no text") as caught:
+        records = list(read_data([str(tmp_path / name)]))
+    assert [r.text or r.messages[0]["content"] for r in records] == ["a", "b"]
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*has no text")
+@pytest.mark.parametrize(
+    ("records", "message"),
+    [([{"text": "", "body": "a"}], "every record"), (["a", {"body": "b"}], "fill one of")],
+)
+def test_text_under_another_name_is_no_blank(tmp_path, records, message):
+    with pytest.raises(ValueError, match=message):
+        list(read_data([write_lines(tmp_path / "a.jsonl", records)]))
+
+
+def test_a_run_knows_its_data_and_its_first_head_in_another_place(tmp_path):
+    (old := tmp_path / "old").mkdir()
+    tiny.guessable_model()[1].save_pretrained(old / "first")
+    write_lines(old / "a.jsonl", ["Some text to learn. " * 3] * 40)
+
+    def run(folder, name):
+        places = {"data": (str(folder / name),), "init": str(folder / "first")}
+        return train_tiny(tmp_path / "head", epochs=1, **places)
+
+    assert run(old, "a.jsonl")["steps"]
+    new = old.rename(tmp_path / "new")
+    (new / "a.jsonl").rename(new / "b.jsonl")
+    write_lines(new / "a.jsonl", ["More text to learn. " * 3] * 40)
+    with pytest.raises(FileExistsError, match="with --data"):
+        run(new, "a.jsonl")
+    assert run(new, "b.jsonl") is None  # It is the finished run.
+    tiny.edit_json(tmp_path / "head/run/run.json", fingerprints={})  # as in an earlier release
+    assert run(new.rename(old), "b.jsonl") is None

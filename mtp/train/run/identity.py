@@ -1,13 +1,14 @@
 """Whether a command describes the run that a folder holds."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel
 
 from mtp.checkpoint.base import fields_from_base
 from mtp.checkpoint.identity import same_fingerprint
-from mtp.data.sources import address
+from mtp.data.sources import address, fingerprint
 from mtp.model.linear import format_shares, is_quantized
 from mtp.train.run.folder import RUN_FORMAT_VERSION, RunFolder
 from mtp.train.run.migration import migrate, with_new_fields
@@ -26,6 +27,7 @@ def claim(
 
     `signature` is a sample of the base's states.
     """
+    sources = [*settings.data, *filter(None, [settings.init])]
     wanted = {
         "base_fingerprint": fields_from_base(base)["base_fingerprint"],
         "base_signature": signature,
@@ -35,13 +37,14 @@ def claim(
         "seed": settings.seed,
         "data": [address(source) for source in settings.data],
         "init": settings.init and address(settings.init),
+        "fingerprints": {address(source): fingerprint(source) for source in sources},
     }
     if not folder.manifest.exists():
         folder.note(**with_new_fields({"format_version": RUN_FORMAT_VERSION, **wanted}))
         return
     # A run that failed at once, as from a mistyped --data, binds nothing.
     if folder.state.exists() or any(folder.corpus.glob("*.safetensors")):
-        _compare(folder, with_new_fields(folder.read()), wanted)
+        _compare(folder, _following_moves(with_new_fields(folder.read()), wanted), wanted)
     migrate(folder, base)
     folder.note(**wanted)
 
@@ -52,6 +55,22 @@ def _precision(base: PreTrainedModel) -> str:
         shares = ", ".join(f"{share:.1%} {name}" for name, share in format_shares(base).items())
         return f"quantised {dtype} ({shares})"
     return f"quantised {dtype}" if getattr(base.config, "quantization_config", None) else dtype
+
+
+def _following_moves(stored: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
+    """Give the stored sources the places where the command now has them."""
+
+    def followed(old: str) -> str:
+        was, places = stored.get("fingerprints", {}).get(old), wanted["fingerprints"]
+        for new, now in () if old in places else places.items():
+            # Earlier releases noted only the path.
+            has_its_name = Path(new).name == Path(old).name and not Path(old).exists()
+            if now and (now == was if was else has_its_name):
+                return str(new)
+        return old
+
+    init = stored["init"]
+    return stored | {"data": list(map(followed, stored["data"])), "init": init and followed(init)}
 
 
 def _compare(folder: RunFolder, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
