@@ -13,6 +13,7 @@ from mtp.cli.options import (
     add_out_option,
     refuse_quantize_option,
 )
+from mtp.cli.starting import import_libraries
 
 
 def add_parser(commands: Commands) -> None:
@@ -31,6 +32,8 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    import_libraries(f"Loading {arguments.model}...")
+
     from mtp.bundle.card import bundle_card, has_licence
     from mtp.bundle.carrying import write_with
     from mtp.bundle.whole_model import WholeModel

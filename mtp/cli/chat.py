@@ -15,6 +15,7 @@ from mtp.cli.options import (
     add_sampling_options,
     generate_options,
 )
+from mtp.cli.starting import import_libraries
 from mtp.evaluate.text import printable
 from mtp.limits import MAX_TEXT_CHARACTERS
 
@@ -36,6 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
     generate_options(arguments)  # Flags that conflict are named before the model loads.
     if sys.stdin is None:
         raise ValueError("standard input is closed; run this in a terminal, or pipe the turns in")
+    import_libraries(f"Loading {arguments.model}...")
 
     from mtp.cli.conversation import Conversation
 

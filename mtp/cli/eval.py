@@ -12,6 +12,7 @@ from mtp.cli.options import (
     add_sampling_options,
     at_least,
 )
+from mtp.cli.starting import import_libraries
 from mtp.evaluate.names import FORMS, MethodName
 
 
@@ -71,6 +72,8 @@ def _methods(text: str) -> list[MethodName]:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    import_libraries(f"Loading {arguments.model}...")
+
     from mtp.cli.evaluation import Evaluation
 
     Evaluation(arguments).run()

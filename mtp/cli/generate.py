@@ -16,6 +16,7 @@ from mtp.cli.options import (
     add_sampling_options,
     generate_options,
 )
+from mtp.cli.starting import import_libraries
 from mtp.grammar.schema import read_schema
 from mtp.limits import MAX_TEXT_CHARACTERS
 
@@ -54,6 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
     generate_options(arguments)  # Flags that conflict are named before the model loads.
     prompt = _prompt(arguments.prompt)
     schema = None if arguments.json_schema is None else read_schema(arguments.json_schema)
+    import_libraries(None if arguments.json else f"Loading {arguments.model}...")
 
     from mtp.cli.answer import Answer
     from mtp.cli.head import drafting_head

@@ -16,6 +16,7 @@ from mtp.cli.options import (
     at_least,
     drafting_options,
 )
+from mtp.cli.starting import import_libraries
 from mtp.evaluate.text import describe_target, printable
 
 if TYPE_CHECKING:
@@ -120,6 +121,7 @@ def build(arguments: argparse.Namespace) -> "Server":
     name = arguments.name or _default_name(arguments.model)
     host = f"[{arguments.host}]" if ":" in arguments.host else arguments.host
     _note(f"Loading the model {name!r}, to serve it at http://{host}:{arguments.port}/v1")
+    import_libraries(None)
 
     from mtp.cli.head import drafting_head
     from mtp.cli.models import prepare

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mtp.cli.options import Commands, add_base_options, at_least, base_option_words
+from mtp.cli.starting import import_libraries
 
 if TYPE_CHECKING:
     from mtp.model.spec import ModelSpec
@@ -86,6 +87,7 @@ def _amount(text: str) -> float:
 
 def run(arguments: argparse.Namespace) -> None:
     settings = _settings(arguments)  # First, so that the clock also counts importing torch.
+    import_libraries(f"Loading {arguments.model}...")
 
     from mtp.data.sources import read_data
     from mtp.draft.loading import require_mtp_head
@@ -180,9 +182,9 @@ def _invocation(
 ) -> "Invocation":
     from mtp.checkpoint.files import Checkpoint
     from mtp.model.loading import is_gguf
-    from mtp.train.run.report import Invocation
+    from mtp.train.run.report import Invocation, without_folders
 
-    words = ["mtp", "train", arguments.model, "--out", str(arguments.out)]
+    words = ["mtp", "train", arguments.model, "--out", arguments.out.resolve().name]
     if arguments.minutes is not None:
         words += ["--minutes", f"{arguments.minutes:g}"]
     # The server's address is left out: this is published with the head.
@@ -195,7 +197,7 @@ def _invocation(
     for source in settings.data:
         words += ["--data", source]
     options = base_option_words(arguments)
-    command = shlex.join(words + options)
+    command = shlex.join(map(without_folders, words + options))
     if is_gguf(spec):
         path = Path(spec.source).expanduser()
         address = str(path.absolute()) if path.exists() else spec.source

@@ -131,3 +131,12 @@ def test_version(capsys, monkeypatch):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
     assert capsys.readouterr().out == "fused-mtp 1.2.3\n"
+
+
+@pytest.mark.parametrize("words", ["generate M Hi", "chat M", "eval M", "bundle M --out new"])
+def test_a_command_says_what_it_does_before_it_imports_torch(words):
+    code = "import os, sys; from mtp.cli.main import main\n"
+    code += "sys.addaudithook(lambda e, a: e == 'import' and a[0] == 'torch' and os._exit(7))\n"
+    command = [sys.executable, "-c", code + "main()", *words.split()]
+    done = subprocess.run(command, input="", capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (7, "", "Loading M...\n")

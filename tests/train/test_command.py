@@ -38,8 +38,25 @@ def test_the_commands_and_the_head_are_good_from_another_folder(model, monkeypat
     monkeypatch.chdir("my head")
     folder = model.parent / "my head"
     assert json.loads((folder / "config.json").read_text())["base_model"] == str(model)
-    generate = re.search("^mtp (generate .*)", (folder / "README.md").read_text(), re.MULTILINE)
-    assert main([*shlex.split(generate[1]), "--max-new-tokens", "4"]) == 0
+    card = (folder / "README.md").read_text()
+    generate = re.search("^mtp (generate .*)", card, re.MULTILINE)[1].replace("MODEL", str(model))
+    assert main([*shlex.split(generate), "--max-new-tokens", "4"]) == 0
+
+
+@pytest.mark.usefixtures("no_plot")
+def test_the_card_and_the_record_name_no_folder_of_this_machine(model, tmp_path, monkeypatch):
+    (private := tmp_path / "private").mkdir()
+    (private / "data.jsonl").write_text('{"prompt": "Why?"}\n' * 40)
+    tiny.guessable_model()[1].save_pretrained(private / "first")
+    monkeypatch.chdir(tmp_path)
+    words = ["--out", private / "head", "--data", "private/data.jsonl", "--init", private / "first"]
+    assert main(["train", *map(str, [model, *words]), "--tokens", "1000", "--epochs", "1"]) == 0
+    for name in ("README.md", "training.json"):
+        text = (private / "head" / name).read_text()
+        assert "private" not in text
+        assert tmp_path.name not in text
+        assert "mtp train model --out head " in text
+        assert "--init first --data data.jsonl" in text
 
 
 @pytest.mark.usefixtures("no_plot")
@@ -185,7 +202,7 @@ def test_a_dry_run_refuses_a_folder_that_the_run_would(model, tmp_path, capsys, 
 
 def test_a_models_name_stays_text_on_its_card():
     markdown = pytest.importorskip("markdown_it").MarkdownIt("commonmark", {"html": True})
-    name = "/a/`b` ```\n```\n# <b>x</b>\x1b"
+    name = "/a/`b` ```\n```\n# <b>x\x1b"
     head = tiny.guessable_model()[1]
     head.config = replace(head.config, base_model=name)
     record = dict.fromkeys(["corpus_tokens", "steps", "epochs", "best_step", "held_out_texts"], 1)

@@ -3,10 +3,12 @@
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from mtp.data.sources import address
 from mtp.evaluate.text import counted, printable
 from mtp.head.module import Head
 from mtp.head.sharing import TAGS, front_matter, hub_name
@@ -51,6 +53,14 @@ class Invocation:
                 f'vllm serve {model} --speculative-config "$CONFIG"'
             )
         return "\n".join(lines)
+
+
+def without_folders(word: str) -> str:
+    """Cut a path of this machine down to its last part, for what is published with a head."""
+    with suppress(OSError):  # Inline JSON can be too long for a path.
+        if (path := Path(address(word))).is_absolute():
+            return path.name
+    return word
 
 
 def percentages(shares: Sequence[float]) -> str:
@@ -98,15 +108,20 @@ def figures(record: Mapping[str, Any]) -> dict[str, str]:
 def model_card(head: Head, record: Mapping[str, Any], invocation: Invocation) -> str:
     base = head.config.base_model or invocation.model
     metadata = {"base_model": hub_name(base), "library_name": "fused-mtp", "tags": TAGS}
+    is_local = Path(invocation.model).is_absolute()
+    name = without_folders(invocation.model if is_local else base)
+    options = list(map(without_folders, invocation.options))
+    shown = replace(invocation, model="MODEL" if is_local else invocation.model, options=options)
     parameters = sum(parameter.numel() for parameter in head.parameters())
     rows = "\n".join(f"| {title} | {value} |" for title, value in figures(record).items())
     return f"""{front_matter(metadata)}
-# MTP head for {_code_span(Path(base).name)}
+# MTP head for {_code_span(Path(name).name)}
 
-This head drafts tokens for {_code_span(base)}, which checks them: the same text arrives sooner.
-It needs that model, whose licence may apply to it too. In this folder, with fused-mtp installed:
+This head drafts tokens for {_code_span(name)}, which checks them: the same text arrives sooner.
+It needs that model, whose licence may apply to it too. In this folder, with fused-mtp installed\
+{" and your copy of the model as `MODEL`" * is_local}:
 
-{_code_block(invocation.uses("."))}
+{_code_block(shown.uses("."))}
 
 | | |
 |---|---|
