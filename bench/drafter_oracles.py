@@ -5,8 +5,14 @@ logits at every node must be theirs, and every pass must accept as many drafts a
 (z-lab's DFlash) or in vLLM (the rest). Reading the base's next layers instead must fail both.
 
     make .venv-vllm/installed
-    .venv-vllm/bin/pip install --no-deps --target SITE dflash==0.1.0 speculators==0.9.0
+    .venv-vllm/bin/pip install --no-deps --target SITE dflash==0.1.0 speculators==0.9.0 \\
+        hs-connectors datasets pyarrow pandas multiprocess xxhash pytz python-dateutil
     PYTHONPATH=SITE:. .venv-vllm/bin/python bench/drafter_oracles.py
+
+Only vLLM's newer model runner has DSpark, and on a CPU that takes the official sources:
+
+    PYTHONPATH=.venv-vllm/official:SITE:. VLLM_TARGET_DEVICE=cpu TRITON_INTERPRET=1 \\
+        .venv-vllm/bin/python bench/drafter_oracles.py --cases dspark
 """
 
 import argparse
@@ -44,7 +50,7 @@ from mtp.engine.request import Request
 from mtp.engine.sampler import Sampler, SamplingParams
 from tests.vllm_plugin.engine import answer, engine
 
-TOKENS, KEPT, MASK, LAYERS, BLOCK, NEW = 8, [0, 2, 3, 4, 6, 7], 1, 9, 4, 24
+TOKENS, KEPT, MASK, LAYERS, BLOCK, NEW = 4, [0, 2, 3], 1, 9, 4, 24
 SHAPE = {
     "vocab_size": TOKENS,
     "hidden_size": 64,
@@ -67,6 +73,8 @@ def randomised(model):
             weight.uniform_(0.5, 1.5)
         else:
             weight.normal_(0, 1 if "embed" in name or "w1" in name else weight.shape[1] ** -0.5)
+        if "o_proj" in name or "q_norm" in name:  # Otherwise the context hardly changes a guess.
+            weight *= 2
     return model.eval()
 
 
@@ -118,6 +126,8 @@ def saved_by_speculators(base, folder, model_class, layer, **own):
         torch.isin(torch.arange(TOKENS), kept), kept - torch.arange(len(KEPT))
     )
     model.load_verifier_weights()
+    if method != "eagle3":  # On a CPU, vLLM gives every layer's context the first one's key norm.
+        model.layers[1].self_attn.k_norm.weight.copy_(model.layers[0].self_attn.k_norm.weight)
     model.save_pretrained(folder)
     return model
 
@@ -153,6 +163,8 @@ def from_speculators_eagle(base, folder, kind=LlamaConfig, layers=1, is_flat=Fal
 def from_speculators_block(base, folder, model_class, layer=(), **own):
     layer, taps = Qwen3Config(num_hidden_layers=2, **SHAPE, **dict(layer)), [1, 4, 6]
     own |= {"aux_hidden_state_layer_ids": taps, "block_size": BLOCK, "mask_token_id": MASK}
+    # Without this vLLM makes even full layers causal, which speculators never does.
+    own["sliding_window_non_causal"] = True
     model = saved_by_speculators(base, folder, model_class, layer, **own)
 
     def logits(tokens, branch):
@@ -266,10 +278,11 @@ def check(name, base, folder, prompts):
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    default = [name for name in CASES if name != "dspark"]
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=default)
     names = parser.parse_args().cases
     torch.manual_seed(0)
-    prompts = torch.randint(TOKENS, (4, 9)).tolist()
+    prompts = torch.randint(TOKENS, (6, 9)).tolist()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "base")
         config = Qwen3Config(num_hidden_layers=LAYERS, **SHAPE)
