@@ -16,6 +16,7 @@ import torch
 import mtp
 from bench.hardware import describe
 from mtp.cli.options import at_least
+from mtp_kernels.cpu_ops.crowding import HOLD_SECONDS
 
 PROMPT = "Write a Python function that checks whether a number is prime, and explain how it works."
 WARM_UP_TOKENS = 8
@@ -38,7 +39,7 @@ def main():
     parser.add_argument("model")
     parser.add_argument("--head", default="auto", help="a head, or `none`")
     parser.add_argument("--max-new-tokens", type=at_least(1), default=96)
-    parser.add_argument("--repeats", type=at_least(1), default=7)
+    parser.add_argument("--repeats", type=at_least(1), default=5)
     arguments = parser.parse_args()
     model, tokenizer = mtp.load(arguments.model, device="cpu")
     mtp.enable(model, None if arguments.head == "none" else arguments.head)
@@ -56,6 +57,7 @@ def main():
     cases = [(cores, False), (1, False), (4 * cores, False), (cores, True)]
     speeds = [[] for _ in cases]
     for _ in range(arguments.repeats):
+        time.sleep(HOLD_SECONDS)  # Until then, the threads behave as on crowded cores.
         for (threads, is_beside), taken in zip(cases, speeds, strict=True):
             torch.set_num_threads(threads)
             with busy_process() if is_beside else nullcontext():

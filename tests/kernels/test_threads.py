@@ -1,11 +1,14 @@
-"""The default number of threads, on made-up machines."""
+"""The default number of threads, and crowded cores, on made-up machines."""
 
 import os
+import queue
 import sys
+import threading
 
 import pytest
 import torch
 
+from mtp_kernels.cpu_ops import crowding
 from mtp_kernels.threads import limit_default_threads
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -76,3 +79,27 @@ def test_the_mask_bounds_it_too_and_a_chosen_number_stays(limited, files, settin
 
 def test_a_number_that_is_set_afterwards_stays(limited):
     assert [limited(QUOTA), limited(QUOTA)] == [3, 8]
+
+
+def test_spare_teams_last_while_the_caller_waits_for_cores(tmp_path, monkeypatch):
+    (file := tmp_path / "schedstat").touch()
+    now, keepers, before = [100.0], queue.Queue(), set(threading.enumerate())
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
+    monkeypatch.setattr(crowding, "HOLD_SECONDS", 0.25)
+    watch = crowding.Crowding(lambda: keepers.put(threading.current_thread()), file)
+
+    def started_after(waited):
+        now[0] += 0.1
+        file.write_text(f"7 {waited * 1e9:.0f} 7\n")
+        watch.check()
+        return set(threading.enumerate()) - before
+
+    assert not started_after(50)
+    assert not started_after(50.005)
+    started = started_after(50.05)
+    assert started == {keepers.get(timeout=30) for _ in range(2)}
+    assert all(started_after(waited) == started for waited in (50.1, 50.15, 50.2, 50.2))
+    now[0] += 1
+    for keeper in started:
+        keeper.join(30)
+    assert not started_after(50.2)

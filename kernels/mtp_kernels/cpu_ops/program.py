@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from mtp_kernels.cpu_ops.compiling import compile_function
+from mtp_kernels.cpu_ops.crowding import Crowding
 from mtp_kernels.cpu_ops.operands import Step
 from mtp_kernels.cpu_ops.worker import RUN, work
 from mtp_kernels.threads import limit_default_threads
@@ -37,6 +38,7 @@ class Runtime(NamedTuple):
     worker: Any
     parallel_for: Callable[..., int]  # from torch's stable C interface
     waiting: Waiting
+    crowding: Crowding
 
 
 @cache
@@ -52,7 +54,8 @@ def runtime() -> Runtime:
     limit_default_threads()
     notice = "fused-mtp is compiling its CPU kernels, once; that takes about half a minute."
     worker = compile_function(work, "worker", 3, notice)
-    return Runtime(worker, parallel_for, Waiting(2000, 1000, give_way, sleep, nap))
+    crowding = Crowding(lambda: parallel_for(0, 2, 1, give_way, None))  # Any call starts a team.
+    return Runtime(worker, parallel_for, Waiting(2000, 1000, give_way, sleep, nap), crowding)
 
 
 def _whole_lines(size: int) -> int:
@@ -69,9 +72,11 @@ class Program:
 
     def __call__(self) -> None:
         """Use as many threads as torch does, without holding the interpreter's lock."""
-        worker, parallel_for, waiting = runtime()
+        worker, parallel_for, waiting, crowding = runtime()
         if self._threads != torch.get_num_threads():
             self._allocate(torch.get_num_threads(), waiting)
+        if self._threads > 1:
+            crowding.check()
         self._counters.fill(0)
         if parallel_for(0, self._threads, 1, worker.address, self._run_address):
             raise RuntimeError("torch couldn't start its threads")
