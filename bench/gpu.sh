@@ -1,14 +1,17 @@
 #!/usr/bin/env bash
-# Run the whole round and training steps at a 7B shape, the GPU tests, the benchmarks and a tile
-# sweep, on random weights, in under 10 minutes. Then run the round at ERNIE-4.5-21B-A3B's shape, on
-# the fused target beside compiled transformers. That needs 50 GB, and transformers compiles for up
-# to 10 minutes more. --only NAME runs one step, such as `moe`.
+# Test and time everything on a GPU, on random weights. The steps, with their limits in seconds:
 #
-#     bench/gpu.sh [--rehearse] [--only NAME] [FOLDER]
+#     round 240, tests 150            a 7B shape, loaded with from_pretrained(device_map="cuda")
+#     int4 200, server 300            the same through mtp.load(quantize=...), and `mtp serve`
+#     headline 65, training 45, Q4_K 32, Q8_0 32, sweep 40, all 50
+#     moe 585                         ERNIE-4.5-21B-A3B's shape, in 50 GB
+#
+#     bench/gpu.sh [--rehearse] [--only NAME,NAME...] [FOLDER]
 #
 # Needs no network and no install: only a Python (set PYTHON) with torch, Triton, transformers,
-# rich, matplotlib, pytest and pytest-benchmark. --rehearse runs the same steps small, on any
-# machine.
+# accelerate, rich, matplotlib, pytest and pytest-benchmark. `server` is left out without the
+# packages of the `serve` extra. Models are written to $TMPDIR: 15 GB, and 45 GB for `moe`.
+# --rehearse runs the same steps small, on any machine.
 set -uo pipefail
 
 rehearse=false
@@ -24,9 +27,11 @@ fi
 out=$(realpath -m "${1:-results/gpu}")
 cd "$(dirname "$0")/.."
 python=${PYTHON:-$([[ -x .venv/bin/python ]] && echo .venv/bin/python || echo python3)}
-export PYTHONPATH=$PWD:$PWD/kernels HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1
+export PYTHONPATH=$PWD:$PWD/kernels PYTHONUNBUFFERED=1
 
 if $rehearse; then
+    export HF_HUB_OFFLINE=1
+    clients=(1 2)
     round=(--shape tiny --prompt-tokens 16 --max-new-tokens 32 --repeats 1 --no-compiled)
     moe=(--shape tiny-moe --prompt-tokens 16 --max-new-tokens 32 --repeats 1 --no-compiled)
     tests=(tests/engine/test_graphs.py -k capture_nothing)
@@ -36,9 +41,10 @@ if $rehearse; then
     quantised=(--hidden 256 --rows 1 --operations down --methods ours eager)
     training=(--shape tiny --steps 2)
 elif "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
+    clients=(1 4 16)
     round=(--shape mistral-7b)
     moe=(--shape ernie-21b)
-    tests=(tests/{kernels,draft,engine,target,generation} -k "gpu or triton")
+    tests=(tests/{kernels,draft,engine,target,generation} -k "gpu or triton" -m "not hub")
     headline=(--shapes ernie-21b --rows 1 --operations step concat)
     sweep=(--shapes ernie-21b --rows 1 16)
     rest=(--shapes ernie-21b smollm2-135m ernie-300b)
@@ -60,7 +66,7 @@ failed=0
 step() {
     local name=$1 seconds=$2
     shift 2
-    [[ -z $only || $only == "$name" ]] || return 0
+    [[ -z $only || ,$only, == *",$name,"* ]] || return 0
     echo "== $name"
     $rehearse && seconds=1200
     timeout --signal INT --kill-after 5 "$seconds" "$python" -m "$@" 2>&1 |
@@ -75,8 +81,14 @@ benchmark() {
     step "$name" "$seconds" "${pytest[@]}" bench --benchmark-quiet --out="$out/$name" "$@"
 }
 
-step round 180 bench.round "${round[@]}"
+step round 240 bench.round "${round[@]}"
 step tests 150 "${pytest[@]}" "${tests[@]}"
+step int4 200 bench.round "${round[@]}" --quantize int4 --no-compiled
+if $rehearse || "$python" -c 'import fastapi, openai, prometheus_client, uvicorn' 2>/dev/null; then
+    step server 300 bench.round "${round[@]}" --clients "${clients[@]}"
+else
+    echo "== server is left out: install fused-mtp with its serve extra"
+fi
 benchmark headline 65 35 "${headline[@]}"
 step training 45 bench.training steps "${training[@]}"
 benchmark Q4_K 32 12 --weights Q4_K "${quantised[@]}"

@@ -5,10 +5,12 @@ a little less. Where the head should fail, its draft vocabulary holds only the d
 sure of its wrong drafts as of its right ones.
 """
 
+import gc
 import math
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from mtp.head.module import Head
 from mtp.train.recipe import DRAFT_VOCAB_SIZE
@@ -82,3 +84,18 @@ def planted_head(base, prompt_length, length, acceptance):
     chance = min(max(acceptance, 0.01), 0.99)
     head.final_gain.fill_(math.log(len(ids) * chance / (1 - chance)) / _BASE_LOGIT)
     return head
+
+
+def save_planted(folder, shape, prompt_length, length, acceptance, dtype, device):
+    """Write `model` and `head` there, to be loaded as any others are. A token is its own number."""
+    base = planted_base(shape, length, dtype, device)
+    planted_head(base, prompt_length, length, acceptance).save_pretrained(folder / "head")
+    base.save_pretrained(folder / "model", max_shard_size="4GB")
+    symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
+    symbols = [*(f"Ġ{n}" for n in range(base.config.vocab_size - len(symbols))), *symbols]
+    core = Tokenizer(models.BPE({symbol: n for n, symbol in enumerate(symbols)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(folder / "model")
+    del base
+    gc.collect()
+    torch.cuda.empty_cache()

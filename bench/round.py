@@ -1,19 +1,26 @@
 """The whole round on random weights with a planted acceptance rate, beside transformers.
 
 Speeds are of one greedy text, after its first token. Each line is printed once it is known.
+The model is written to a temporary folder first, and loaded from there as a user's is.
 """
 
 import argparse
 import gc
 import statistics
 import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from transformers import AutoModelForCausalLM
 
+import mtp
 from bench import hardware
 from bench.peaks import peak_bytes, reset_peak
-from bench.planted import SHAPES, planted_base, planted_head
+from bench.planted import SHAPES, save_planted
 from mtp.cli.options import at_least
 from mtp.evaluate.compiled import with_compilation
 from mtp.evaluate.methods import with_head, with_transformers
@@ -67,16 +74,65 @@ def show(label, figures, ours):
 
 def run(arguments):
     device, start = chosen_device(arguments.device), arguments.prompt_tokens
-    length = start + arguments.max_new_tokens
-    base = planted_base(arguments.shape, length, getattr(torch, arguments.dtype), device)
+    length, dtype = start + arguments.max_new_tokens, getattr(torch, arguments.dtype)
     prompt, text = list(range(start)), list(range(start, length))
     print(hardware.describe(device))
     print(
-        f"{arguments.shape}, random {arguments.dtype} weights, a planted acceptance of "
-        f"{arguments.acceptance:.0%}, {start} + {len(text)} tokens, medians of "
+        f"{arguments.shape}, random {arguments.quantize or arguments.dtype} weights, a planted "
+        f"acceptance of {arguments.acceptance:.0%}, {start} + {len(text)} tokens, medians of "
         f"{arguments.repeats}\n",
         flush=True,
     )
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        save_planted(folder, arguments.shape, start, length, arguments.acceptance, dtype, device)
+        (time_server if arguments.clients else time_methods)(
+            arguments, folder, device, prompt, text
+        )
+
+
+def load(arguments, folder, device):
+    if arguments.quantize:
+        return mtp.load(folder, arguments.quantize, dtype=arguments.dtype, device=device)[0]
+    # On a GPU this brings transformers' kernels from the hub, if it has any that it can reach.
+    return AutoModelForCausalLM.from_pretrained(folder, device_map=str(device))
+
+
+def time_server(arguments, folder, device, prompt, text):
+    """Every client asks for the same text, and the server keeps no prompt."""
+    from bench.serve_process import serving  # It needs the `serve` extra.
+
+    words = ["-m", "mtp", "serve", folder / "model", "--head", folder / "head", "--no-lookup"]
+    words += ["--device", device, "--dtype", arguments.dtype, "--prefix-cache-size", 0]
+    words += ["--max-num-seqs", max(arguments.clients)]
+    words += ["--quantize", arguments.quantize] if arguments.quantize else []
+    with serving(sys.executable, *words) as server:
+
+        def ask(_):
+            request = {"prompt": prompt, "max_tokens": len(text), "temperature": 0}
+            body = request | {"model": server.name}
+            answer = server.client.post("/completions", body=body, cast_to=object)["choices"][0]
+            if answer["text"].split() != list(map(str, text)):
+                raise ValueError("the server didn't write the planted text")
+
+        def seconds(clients):
+            start = time.perf_counter()
+            with ThreadPoolExecutor(clients) as pool:
+                list(pool.map(ask, range(clients)))
+            return time.perf_counter() - start
+
+        print(server.log(), end="\n\n")  # It says what the model runs on, and has any warning.
+        print("| Clients | Tokens/s of all, prompts included | Seconds |\n|---|---|---|")
+        for clients in arguments.clients:
+            runs = [seconds(clients) for _ in range(OUR_WARM_UPS + arguments.repeats)]
+            taken = statistics.median_low(runs[OUR_WARM_UPS:])
+            print(f"| {clients} | {clients * len(text) / taken:.1f} | {taken:.2f} |", flush=True)
+
+
+def time_methods(arguments, folder, device, prompt, text):
+    base = load(arguments, folder / "model", device)
+    from_hub = sum("_kernel_repo" in vars(module) for module in base.modules())
+    print(f"transformers runs {from_hub} of the model's modules on kernels from the hub.\n")
 
     def figures(method, warm_ups):
         return measure(method, warm_ups, prompt, text, arguments.repeats, device)
@@ -84,7 +140,7 @@ def run(arguments):
     # First, so that its peak holds nothing of ours.
     briefly = [min(PEER_WARM_UP_TOKENS, len(text))]
     eager = figures(with_transformers(MethodName("plain"), base), briefly)
-    head = planted_head(base, start, length, arguments.acceptance)
+    head = mtp.load_head(base, folder / "head")
     # Without lookup, which would learn to count from the base's answers to rejected drafts.
     ours = figures(with_head(MethodName("head"), base, head), [len(text)] * OUR_WARM_UPS)
     print("| Method | Tokens/s | ms per round | Tokens per pass | Ours over it ", end="")
@@ -118,6 +174,8 @@ def main(words=None):
     add("--max-new-tokens", type=at_least(2), default=128, help="the text's length")
     add("--repeats", type=at_least(1), default=3, help="timed texts for each method")
     add("--no-compiled", action="store_true", help="leave out compiled transformers")
+    add("--quantize", choices=["int8", "int4"], help="load with mtp.load, rounding the weights")
+    add("--clients", type=at_least(1), nargs="+", help="time `mtp serve` instead, with that many")
     try:
         run(parser.parse_args(words))
     except ValueError as error:

@@ -1,5 +1,6 @@
 """A server in a process of its own on the loopback interface, and OpenAI's client for it."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -22,8 +23,8 @@ class Answer(NamedTuple):
 
 
 class Served:
-    def __init__(self, client, process):
-        self.client, self.process = client, psutil.Process(process.pid)
+    def __init__(self, client, process, log):
+        self.client, self.process, self._log = client, psutil.Process(process.pid), log
         self.name = client.models.list().data[0].id
 
     def ask(self, messages, limit, stream=True, **fields):
@@ -42,6 +43,10 @@ class Served:
                 pieces.append(piece)
         seconds = time.perf_counter() - start
         return Answer("".join(pieces), chunk.usage.completion_tokens, seconds, wait or seconds)
+
+    def log(self):
+        """Seeking would move the place where the server writes."""
+        return os.pread(self._log.fileno(), 1 << 16, 0).decode(errors="replace").strip()
 
     def forget(self):
         """Empty `mtp serve`'s prefix cache, which would know a prompt that comes again."""
@@ -64,7 +69,7 @@ def serving(*command):
                     log.seek(0)
                     sys.exit(f"{command[0]} ended early:\n{log.read()[-2000:]}")
                 time.sleep(0.2)
-            yield Served(client, process)
+            yield Served(client, process, log)
         finally:
             process.terminate()
 

@@ -35,6 +35,13 @@ def test_every_method_gets_a_line(capsys):
     assert [row[3] for row in rows[1:]] == ["1.00", "1.00"]
 
 
+def test_quantised_weights_write_the_planted_text(capsys):
+    benchmark.main([*TINY, "--quantize", "int4", "--dtype", "float32"])
+    out = capsys.readouterr().out
+    assert "random int4 weights" in out
+    assert float(out.splitlines()[-3].split(" | ")[3]) > 1.3  # tokens per pass
+
+
 def test_the_general_target_is_a_failure():
     with (
         torch.nn.modules.module.register_module_forward_hook(lambda *_: None),
