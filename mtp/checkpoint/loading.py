@@ -77,9 +77,9 @@ def load_head(
 
     state = stored.state
     if "final_gain" not in state:
-        state["final_gain"] = _base_norm(where, base).to(output, copy=True)
+        state["final_gain"] = base_norm(where, base).to(output, copy=True)
     if config.hidden_before_norm:
-        state[BASE_GAIN] = _base_norm(where, base).to(output)
+        state[BASE_GAIN] = base_norm(where, base).to(output)
     head = empty_head(config)
     head.load_state_dict(state, assign=True)
     head.embeddings, head.output, head.backend = embeddings, output, backend
@@ -154,7 +154,7 @@ def _warn_of_adapters(base: PreTrainedModel) -> None:
         )
 
 
-def _base_norm(where: str, base: PreTrainedModel) -> Tensor:
+def base_norm(where: str, base: PreTrainedModel) -> Tensor:
     gain = final_norm(base)
     if gain is None:
         raise CheckpointError(

@@ -50,7 +50,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--conventions",
         action="store_true",
-        help="compare the head's acceptance under its own convention and vLLM's two",
+        help="compare the head's acceptance under its own convention and under three others",
     )
     add(
         "--json",

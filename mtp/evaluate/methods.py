@@ -11,10 +11,12 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from mtp.checkpoint.base import end_tokens
+from mtp.checkpoint.loading import base_norm
 from mtp.draft.head import AnyHead, kind_of
 from mtp.evaluate.names import MethodName
 from mtp.generation.api import Count, generate
 from mtp.head.config import CONVENTIONS
+from mtp.head.folder import BASE_GAIN
 from mtp.head.module import Head
 from mtp.target.runner import input_device
 
@@ -22,6 +24,7 @@ from mtp.target.runner import input_device
 OTHER_CONVENTIONS: Mapping[str, Mapping[str, Any]] = {
     "vllm-legacy": CONVENTIONS["vllm-legacy"],
     "vllm": {**CONVENTIONS["vllm-legacy"], "rope_interleaved": True},
+    "paddle": CONVENTIONS["paddle"],
 }
 
 
@@ -73,7 +76,7 @@ def with_head(name: MethodName, base: PreTrainedModel, head: AnyHead | None) -> 
                 f"conventions are those of MTP heads, and one --head is of the kind "
                 f"{kind_of(head)!r}; leave out --conventions"
             )
-        head = _under(head, convention)
+        head = _under(head, convention, base)
     elif not isinstance(head, Head):
         head = copy.copy(head)  # The methods share its weights.
     size: Count = name.numbers[0] if name.numbers else "auto"
@@ -99,10 +102,13 @@ def with_head(name: MethodName, base: PreTrainedModel, head: AnyHead | None) -> 
     return Method(name, decode)
 
 
-def _under(head: Head, convention: Mapping[str, Any]) -> Head:
+def _under(head: Head, convention: Mapping[str, Any], base: PreTrainedModel) -> Head:
     config = replace(head.config, **convention)
     changed = Head(config, head.embeddings, head.output, backend=head.backend)
-    changed.load_state_dict(head.state_dict(), assign=True)
+    state = head.state_dict()
+    if config.hidden_before_norm:
+        state[BASE_GAIN] = base_norm("--conventions", base).to(head.output)
+    changed.load_state_dict(state, assign=True)
     changed.set_draft_vocab(head.draft_vocab)
     changed.draft_format = head.draft_format
     return changed

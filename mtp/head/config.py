@@ -21,8 +21,11 @@ SHARED_FIELDS = (
     "rms_norm_eps",
 )
 
+_ERNIE = {"rope_interleaved": True, "final_norm": True, "zero_first_embedding": False}
 CONVENTIONS: Mapping[str, Mapping[str, Any]] = {
-    "ernie": {"rope_interleaved": True, "final_norm": True, "zero_first_embedding": False},
+    "ernie": _ERNIE,  # as transformers runs it
+    "paddle": _ERNIE
+    | {"hidden_before_norm": True},  # as ERNIE's training code, PaddleFormers, does
     "vllm-legacy": {"rope_interleaved": False, "final_norm": False, "zero_first_embedding": True},
 }
 # Their frequencies don't depend on the text's length, so cached keys stay valid.
@@ -66,7 +69,7 @@ def _is_number(value: Any) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class HeadConfig:
-    """A head's shape and arithmetic. The defaults are those of ERNIE as it was trained."""
+    """A head's shape and arithmetic. The defaults are those of ERNIE in transformers."""
 
     vocab_size: int
     hidden_size: int

@@ -99,16 +99,18 @@ def test_each_convention_drafts_as_the_reference_does(ernie, evaluate, monkeypat
     monkeypatch.setattr(methods, "generate", spy)
     report = evaluate(*ernie[0], "--conventions")
     figures = report["overall"]["methods"]
-    assert list(figures) == ["head:3", "head:3/vllm-legacy", "head:3/vllm"]
+    assert list(figures) == ["head:3", "head:3/vllm-legacy", "head:3/vllm", "head:3/paddle"]
     best = max(figures, key=lambda name: figures[name]["tokens_per_pass"])
     assert f"best first: {best} " in capsys.readouterr().out
 
     tokens, hidden, rotation = tiny.random_ids(1, 5), tiny.random_hidden(1, 5), reference.rotation
-    conventions = [(False, True), (True, False), (True, True)]
-    for head, (legacy, pairs) in zip(heads.values(), conventions, strict=True):
+    conventions = [(False, True), (True, False), (True, True), (False, True)]
+    after = reference.norm(hidden, ernie[1]["model.norm.weight"])
+    given = [after[0]] * 3 + [100 * hidden[0]]  # At that size, a norm's epsilon counts for nothing.
+    for head, (legacy, pairs), own in zip(heads.values(), conventions, given, strict=True):
         monkeypatch.setattr(reference, "rotation", lambda at, _, pairs=pairs: rotation(at, pairs))
-        expected = reference.layer_output(ernie[1], tokens[0], hidden[0], legacy=legacy)
-        torch.testing.assert_close(head(tokens, hidden)[0], expected.float(), atol=1e-4, rtol=1e-4)
+        expected = reference.layer_output(ernie[1], tokens[0], own, legacy=legacy)
+        torch.testing.assert_close(head(tokens, after)[0], expected.float(), atol=1e-4, rtol=1e-4)
 
 
 def test_batches_count_no_padding_and_name_the_peers_that_cant_run(guessable, evaluate, tmp_path):
