@@ -8,3 +8,7 @@ class CheckpointError(ValueError):
 def first_line(error: BaseException) -> str:
     """Return as much of a library's message as fits into one of ours."""
     return str(error).strip().partition("\n")[0]
+
+
+def describe_failure(error: BaseException) -> str:
+    return f"{type(error).__name__}: {first_line(error)}"

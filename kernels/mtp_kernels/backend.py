@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from mtp_kernels.compact import stored
+from mtp_kernels.formats import Format
+from mtp_kernels.quantized import QuantizedTensor
 
 Backend = Literal["auto", "triton", "cpu", "torch"]
 ResolvedBackend = Literal["triton", "cpu", "torch"]
@@ -44,7 +46,7 @@ def resolve_backend(backend: Backend, *tensors: Tensor | None) -> ResolvedBacken
             return "torch"
         # A trace can launch nothing, and compiling it for a GPU takes Triton anyway.
         is_tried = path == "triton" and not torch.compiler.is_compiling()
-        return "torch" if is_tried and triton_failure(given[0].device) else path
+        return "torch" if is_tried and gpu_failure(given) else path
     if cause := obstacle(backend, given):
         raise ValueError(f"backend={backend!r} {cause}, or use backend='auto'")
     return backend
@@ -74,6 +76,38 @@ def _triton_obstacle(tensors: list[Tensor]) -> str | None:
                 "CPU, slowly, start Python with TRITON_INTERPRET=1"
             )
     return None
+
+
+def gpu_failure(tensors: list[Tensor]) -> str | None:
+    """Say why Triton can't be relied on with these tensors' GPU, or with one of their formats."""
+    device = tensors[0].device
+    kinds = {(t.format, t.dtype) for t in tensors if isinstance(t, QuantizedTensor)}
+    causes = (_format_failure(*kind, device) for kind in kinds)
+    return triton_failure(device) or next(filter(None, causes), None)
+
+
+@cache
+def _format_failure(format: Format, dtype: torch.dtype, device: torch.device) -> str | None:
+    from mtp_kernels.triton_ops.unpacking_check import unpacking_error
+
+    try:
+        cause = unpacking_error(format, dtype, device)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Triton and the driver each raise their own.
+        cause = _first_line(error)
+    if cause:
+        _warn_of_formats(device)
+    return cause and f"with {format} weights, {cause}"
+
+
+@cache
+def _warn_of_formats(device: torch.device) -> None:
+    warnings.warn(
+        f"The Triton kernels for quantised weights fail their check on {device}, so torch's much "
+        "slower operations are used. Load the model unquantised, or try another release of Triton.",
+        stacklevel=1,
+    )
 
 
 @cache

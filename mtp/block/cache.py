@@ -8,17 +8,24 @@ from torch import Tensor
 from mtp.block.rope import Rope
 
 _NARROWEST = 16  # The CPU kernels read a whole vector of a head, and need zeros after it.
-_BUCKET = 256  # Capacities are multiples of this, so that calls can share graphs.
+GRANULE = 256  # Capacities are multiples of this, so that calls can share graphs.
 
 
 class KeyValueCache:
     """Static buffers. Drafts lie past a row's verified slots, so dropping them is free."""
 
     def __init__(
-        self, layers: int, batch: int, kv_heads: int, rope: Rope, like: Tensor, head_dim: int = 0
+        self,
+        layers: int,
+        batch: int,
+        kv_heads: int,
+        rope: Rope,
+        like: Tensor,
+        head_dim: int = 0,
+        granule: int = GRANULE,
     ) -> None:
         """`head_dim` is needed only where RoPE turns less than a whole head."""
-        self._rope, turned = rope, 2 * len(rope.frequencies)
+        self._rope, self._granule, turned = rope, granule, 2 * len(rope.frequencies)
         # Keys, then values. One buffer lets one copy move a token in every layer.
         self.entries = like.new_empty(layers, 2, batch, kv_heads, 0, head_dim or turned)
         self.layers: list[tuple[Tensor, Tensor]] = []
@@ -42,7 +49,7 @@ class KeyValueCache:
         if slots > self.capacity or len(used) > self.rows:
             old, (layers, _, rows, heads, capacity, size) = self.entries, self.entries.shape
             rows = max(len(used), bucket(rows + 1)) if len(used) > rows else rows
-            capacity = _grown(capacity, slots) if slots > capacity else capacity
+            capacity = self._grown(capacity, slots) if slots > capacity else capacity
             allocate = old.new_zeros if size < _NARROWEST else old.new_empty
             wide = allocate(layers, 2, rows, heads, capacity, max(size, _NARROWEST))
             self.entries = wide[..., :size]
@@ -54,7 +61,9 @@ class KeyValueCache:
             self.layers = [(keys, values) for keys, values in self.entries]
             self.version += 1
         if (positions := max(positions, self.capacity)) > len(self.cos_sin):
-            every = torch.arange(_grown(len(self.cos_sin), positions), device=self.entries.device)
+            every = torch.arange(
+                self._grown(len(self.cos_sin), positions), device=self.entries.device
+            )
             self.cos_sin = self._rope.cos_sin(every)
             self.version += 1
 
@@ -66,11 +75,10 @@ class KeyValueCache:
             )
             self.entries[:, :, rows, :, targets] = self.entries[:, :, rows, :, sources]
 
+    def _grown(self, size: int, needed: int) -> int:
+        return -(-max(needed, size + size // 2) // self._granule) * self._granule
+
 
 def bucket(width: int) -> int:
     """Round a width up. Few widths mean few captures."""
     return 1 << (width - 1).bit_length()
-
-
-def _grown(size: int, needed: int) -> int:
-    return -(-max(needed, size + size // 2) // _BUCKET) * _BUCKET

@@ -2,22 +2,29 @@
 
 import gc
 import threading
+import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from mtp.block.cache import KeyValueCache
+from mtp.errors import describe_failure
 
 T = TypeVar("T")
 Tensors = tuple[Tensor, ...]
-# Takes a function, and returns its result's static buffers and a way to fill them again.
-Capture = Callable[[Callable[[], Tensors], torch.device], tuple[Tensors, Callable[[], None]]]
+Captured = tuple[Tensors, Callable[[], None]]  # a result's static buffers, and what fills them
+Capture = Callable[[Callable[[], Tensors], torch.device], Captured]
 
 _MAX_GRAPHS = 64  # Each holds memory, and every temperature that is asked for adds some.
 _ONE_CAPTURE_AT_A_TIME = threading.Lock()  # torch allows one per process.
+
+
+class CaptureError(RuntimeError):
+    """A function has run, and then couldn't be captured."""
 
 
 @contextmanager
@@ -33,20 +40,47 @@ def _undisturbed() -> Iterator[None]:
                 gc.enable()
 
 
-def capture_cuda_graph(
-    function: Callable[[], Tensors], device: torch.device
-) -> tuple[Tensors, Callable[[], None]]:
+@contextmanager
+def _own_cublas_workspace() -> Iterator[None]:
+    """Have a capture take cuBLAS's workspace from the graph's pool, as Inductor's do.
+
+    torch keeps one for each stream, and frees it when any graph of that stream is destroyed.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+
+
+def capture_cuda_graph(function: Callable[[], Tensors], device: torch.device) -> Captured:
     with _undisturbed(), torch.cuda.device(device):
         current, side = torch.cuda.current_stream(), torch.cuda.Stream()
         side.wait_stream(current)
-        # Kernels can't be compiled during a capture. Running twice changes nothing.
+        # A capture that fails doesn't restore the stream, so this does.
         with torch.cuda.stream(side):
-            function()
-        current.wait_stream(side)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
-            outputs = function()
+            function()  # Kernels can't be compiled during a capture. Running twice changes nothing.
+            current.wait_stream(side)
+            graph = torch.cuda.CUDAGraph()
+            recording = torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local")
+            try:
+                with _own_cublas_workspace(), recording:
+                    outputs = function()
+            except RuntimeError as error:
+                raise CaptureError(describe_failure(error)) from error
     return outputs, graph.replay
+
+
+def unforgiving(capture: Capture) -> Capture:
+    """For a check, which must hear of a failure that `Graphs` would work around."""
+
+    def attempt(function: Callable[[], Tensors], device: torch.device) -> Captured:
+        try:
+            return capture(function, device)
+        except CaptureError as error:
+            raise RuntimeError(f"a CUDA graph can't be captured: {error}") from error
+
+    return attempt
 
 
 def capture_for(device: torch.device) -> Capture | None:
@@ -65,6 +99,7 @@ class Graphs:
     def __init__(self, capture: Capture, cache: KeyValueCache) -> None:
         self._capture, self._cache, self._version = capture, cache, cache.version
         self._graphs: dict[Hashable, _Graph] = {}
+        self._has_failed = False
 
     def run(self, function: Callable[..., Tensors], inputs: Tensors, key: Hashable = ()) -> Tensors:
         """Return `function(*inputs)` in the graph's own buffers, which the next call overwrites.
@@ -77,7 +112,18 @@ class Graphs:
         graph = self._graphs.get(key)
         if graph is None:
             buffers = tuple(tensor.to(device, non_blocking=True, copy=True) for tensor in inputs)
-            captured = self._capture(lambda: function(*buffers), device)
+            run = partial(function, *buffers)
+            try:
+                captured = None if self._has_failed else self._capture(run, device)
+            except CaptureError as error:  # Memory may be short, or another thread in the way.
+                captured, self._has_failed = None, True
+                warnings.warn(
+                    f"A CUDA graph couldn't be captured ({error}), so passes of new sizes run "
+                    "without one. The text is the same, and comes more slowly.",
+                    stacklevel=1,
+                )
+            if captured is None:
+                return run()
             graph = self._graphs[key] = _Graph(buffers, *captured)
         else:
             for buffer, values in zip(graph.inputs, inputs, strict=True):

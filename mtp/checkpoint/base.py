@@ -27,7 +27,7 @@ def end_tokens(base: PreTrainedModel) -> list[int]:
 
 def token_list(setting: int | Sequence[int] | Tensor | None) -> list[int]:
     """A setting such as `eos_token_id` may name no token, one or several."""
-    return [] if setting is None else torch.as_tensor(setting).flatten().tolist()
+    return [] if setting is None else torch.as_tensor(setting, device="cpu").flatten().tolist()
 
 
 def norm_layer(base: PreTrainedModel) -> nn.Module | None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from mtp.block.forward import decoder_block
-from mtp.block.graphs import Capture, Graphs, Tensors, capture_for
+from mtp.block.graphs import Capture, Graphs, Tensors
 from mtp.block.saved import SavedCache
 from mtp.block.weights import AttentionWeights, BlockWeights
 from mtp.draft.model import DraftSampling, Guesses, ModelProposer
@@ -132,7 +132,7 @@ class DFlash(PublishedDraft):
 
     def proposer(self, batch: int, trusts_kernels: bool, capture: Capture | None) -> ModelProposer:
         step = BlockStep(self.twin(), self.path(trusts_kernels), batch)
-        return BlockProposer(self.twin(), step, capture or capture_for(self.device))
+        return BlockProposer(self.twin(), step, self.capture(trusts_kernels, capture))
 
 
 class DSpark(DFlash):
@@ -336,4 +336,4 @@ class BlockProposer(ModelProposer):
         key: Hashable = function.__name__, self._ranking[:4]
         if self._graphs is not None:
             return self._graphs.run(partial(function, self._ranking), inputs, key)
-        return function(self._ranking, *(values.to(self._device) for values in inputs))
+        return function(self._ranking, *(values.to(self.device) for values in inputs))

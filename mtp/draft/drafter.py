@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mtp.block.host import on_host
 from mtp.draft.head import MtpDraft
 from mtp.draft.model import DraftSampling
 from mtp.draft.step import Entries, drafting_mode
@@ -36,6 +37,7 @@ class Drafter:
     It uses the head as it was when the drafter was made.
     """
 
+    @on_host()
     def __init__(self, head: Head) -> None:
         if not isinstance(head, Head):
             raise TypeError(
@@ -45,6 +47,7 @@ class Drafter:
         self._head, self._model = head, MtpDraft(head)
         self._rows: _Rows | None = None
 
+    @on_host()
     def propose(
         self, next_token_ids: Tensor, base_hidden: Tensor, k: int, mask: Tensor | None = None
     ) -> Draft:
@@ -62,6 +65,7 @@ class Drafter:
             beam = rows.proposer.beam(entries, DraftSampling(1), max(k, 1), 1)
         return Draft(beam.tokens[:, :k, 0].clone(), beam.probabilities[:, :k, 0].clone())
 
+    @on_host()
     def reset(self, rows: Sequence[int] | Tensor | None = None) -> None:
         """Empty the given rows for new texts. With `None`, the batch size may change too."""
         state = self._rows

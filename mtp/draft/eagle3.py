@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from mtp.block.forward import CacheAttention, decoder_block
-from mtp.block.graphs import Capture, Tensors, capture_for
+from mtp.block.graphs import Capture, Tensors
 from mtp.block.weights import BlockWeights
 from mtp.draft.published import PublishedDraft, TensorReader, Workspace
 from mtp.draft.published_config import PublishedDrafter, Shapes
@@ -89,7 +89,7 @@ class Eagle3(PublishedDraft):
 
     def proposer(self, batch: int, trusts_kernels: bool, capture: Capture | None) -> StepProposer:
         step = Eagle3Step(self.twin(), self.path(trusts_kernels), batch)
-        return StepProposer(step, capture or capture_for(self.device), self.token_ids)
+        return StepProposer(step, self.capture(trusts_kernels, capture), self.token_ids)
 
 
 class _AttentionOver(NamedTuple):

@@ -30,7 +30,8 @@ class MtpDraft(DraftModel):
         head = self._head
         path = self._path if trusts_kernels or head.backend != "auto" else "torch"
         step, device = FusedStep(self._weights, path, batch), head.output.device
-        return StepProposer(step, capture or capture_for(device), self._weights.token_ids)
+        capture = (capture or capture_for(device)) if trusts_kernels else None
+        return StepProposer(step, capture, self._weights.token_ids)
 
     def check_base(self, base: "PreTrainedModel") -> None:
         check_head(self._head, base)

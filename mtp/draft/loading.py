@@ -8,6 +8,7 @@ from typing import Unpack
 
 from transformers import PreTrainedModel
 
+from mtp.block.host import on_host
 from mtp.checkpoint import loading as mtp_heads
 from mtp.checkpoint.files import Checkpoint
 from mtp.checkpoint.finding import BundledDrafterError, find_head
@@ -45,7 +46,7 @@ def load_head(
     `source` is a folder, a file or a hub id, at `revision`. A model, a bundle or an adapter stands
     for its MTP head if that fits the base, and otherwise drafts as a smaller model, which may also
     be one that is loaded. Without `source`, the head is the base's own, or else one that we ship.
-    `convention` is "ernie" or "vllm-legacy", and overrides what an MTP head's config says. With
+    `convention` is "ernie", "paddle" or "vllm-legacy", and overrides an MTP head's config. With
     `draft_vocab`, a head drafts only so many of the first token ids, and the special tokens.
     `token`, `cache_dir`, `local_files_only`, `force_download` and `subfolder` are as in
     `from_pretrained`.
@@ -125,6 +126,7 @@ class Loader:
     hub: HubOptions = field(default_factory=HubOptions)
     trust_remote_code: bool = False  # which only the commands offer
 
+    @on_host()
     def __call__(self, base: PreTrainedModel) -> AnyHead:
         mtp_heads.check_arguments(base, self.draft_vocab)
         check_hub_options(self.hub)

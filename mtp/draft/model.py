@@ -50,7 +50,8 @@ class ModelProposer(ABC):
 
     def __init__(self, device: torch.device, token_ids: Tensor | None) -> None:
         """`token_ids` are the base's ids of its logits, unless those are all of the base's."""
-        self._device, self._token_ids, self._warned = device, token_ids, False
+        self.device, self._token_ids = device, token_ids
+        self.warns = True  # of logits that aren't finite
         self.known: dict[tuple[int, Branch], Guesses] = {}  # in this round, by row and node
 
     @abstractmethod
@@ -115,8 +116,8 @@ class ModelProposer(ABC):
         """Take the best tokens after a node, likeliest first."""
         is_finite = math.isfinite(chances[0])
         self.known[row, branch] = list(zip(tokens, chances, strict=True)) if is_finite else ()
-        if not (is_finite or self._warned):
-            self._warned = True
+        if self.warns and not is_finite:
+            self.warns = False
             warnings.warn(
                 "The head's logits are not finite, so its drafts are skipped. The text is "
                 "unaffected. If the model is in float16, load it in bfloat16.",
@@ -137,7 +138,7 @@ class ModelProposer(ABC):
         start = time.perf_counter()
         drawn = {n: guide.noise(depth) for n, guide in guides.items() if guide.temperature}
         self._noise_seconds += time.perf_counter() - start  # The draws need it anyway.
-        noise = torch.stack([*drawn.values()]).to(self._device)
+        noise = torch.stack([*drawn.values()]).to(self.device)
         noise = noise if self._token_ids is None else noise.index_select(1, self._token_ids)
         gumbel = noise.new_zeros(self.batch_size([*guides]), noise.shape[1])
         for number, logs in zip(drawn, noise.clamp_min_(1e-20).log_(), strict=True):
@@ -164,6 +165,7 @@ class DraftModel(ABC):
     kind: ClassVar[str]  # as users know it
     # The base's states that it reads besides the final one. State `n` is the input of layer `n`.
     taps: tuple[int, ...] = ()
+    checks_itself = False  # on first use, as a target does
     acceptance: float | None = None  # of its first guess, if that was recorded
     # Loads it again, for a base that has been moved or cast. `mtp.load_head` sets it.
     reload: Callable[["PreTrainedModel"], Any] | None = None
@@ -174,7 +176,10 @@ class DraftModel(ABC):
 
     @abstractmethod
     def proposer(self, batch: int, trusts_kernels: bool, capture: Capture | None) -> ModelProposer:
-        """Make one for about that many rows. `capture` stands in for the device's own, if given."""
+        """Make one for about that many rows. `capture` stands in for the device's own, if given.
+
+        Unless it `trusts_kernels`, it runs torch's operations, and no graphs.
+        """
 
     @abstractmethod
     def check_base(self, base: "PreTrainedModel") -> None:

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from mtp.block.cache import KeyValueCache
 from mtp.block.forward import CacheAttention
+from mtp.block.graphs import Capture, capture_for
 from mtp.block.runner import runner_for
 from mtp.block.saved import CacheEntries
 from mtp.block.weights import AttentionWeights, BlockWeights, MlpWeights, tensors_of
@@ -137,6 +138,9 @@ class PublishedDraft(DraftModel):
 
     def path(self, trusts_kernels: bool) -> ResolvedBackend:
         return self._path if trusts_kernels or self._backend != "auto" else "torch"
+
+    def capture(self, trusts_kernels: bool, given: Capture | None) -> Capture | None:
+        return (given or capture_for(self.device)) if trusts_kernels else None
 
     def ranking(self, k: int, temperature: float, cap: float | None = None) -> Ranking:
         k = min(k, self.output.outputs)

@@ -23,7 +23,7 @@ _PIECE = 64
 
 
 class SmallModel(DraftModel):
-    kind = "smaller model"
+    kind, checks_itself = "smaller model", True
 
     def __init__(self, model: PreTrainedModel, base_vocabulary: int) -> None:
         """The two may differ in padding and added tokens, after the ids that they share."""

@@ -144,8 +144,9 @@ class Engine:
         total: Tensor | float = 0.0
         if any(len(tree) > 1 for tree in trees.values()):
             states = torch.cat([outputs[row].states for row in trees])
-            # It arrives before the predictions do.
-            total = states.sum(dtype=torch.float32).to("cpu", non_blocking=True)
+            # On one device it arrives before the predictions do. Another base may lie on several.
+            is_waited_for = batch.target.name == "fused"
+            total = states.sum(dtype=torch.float32).to("cpu", non_blocking=is_waited_for)
         served = self._predict(batch)
         if math.isfinite(total):
             return served

@@ -10,6 +10,7 @@ from transformers import Cache, PreTrainedModel
 from mtp.block.graphs import Capture, GraphPool
 from mtp.draft.budget import Budgets
 from mtp.draft.calibration import Calibration
+from mtp.draft.checks import DraftCheck
 from mtp.draft.head import AnyHead
 from mtp.draft.model import ModelProposer
 from mtp.engine.prefix_cache import PrefixCache
@@ -28,7 +29,7 @@ class Statistics:
         self.greedy, self.sampled = Calibration(), Calibration()
         self.guesses = self.right_guesses = 0  # the head's first, in greedy decoding
         self.budgets, self.proposers = Budgets(), GraphPool[ModelProposer]()
-        self._has_warned = False
+        self.check, self._has_warned = DraftCheck(), False
 
     def review(self, recorded: float) -> None:
         """Warn once if the head does far worse than it did when it was trained."""
@@ -54,9 +55,10 @@ class Runtime:
         path: ResolvedBackend | None = None,
         capture: Capture | None = None,
         takes_bf16: bool = False,
+        is_thorough: bool = False,
     ) -> None:
         """The arguments are those of `Targets`."""
-        self.targets, self.capture = Targets(path, capture, takes_bf16), capture
+        self.targets, self.capture = Targets(path, capture, takes_bf16, is_thorough), capture
         self._with_heads: WeakKeyDictionary[AnyHead, Statistics] = WeakKeyDictionary()
         self._headless = Statistics()
         self._conversations: WeakKeyDictionary[Cache, PrefixCache] = WeakKeyDictionary()

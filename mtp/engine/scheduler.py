@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from transformers import PreTrainedModel
 
+from mtp.block.graphs import capture_for
 from mtp.draft.head import draft_model
 from mtp.draft.lookup import Lookup
-from mtp.draft.model import ModelProposer
+from mtp.draft.model import DraftModel, ModelProposer
 from mtp.draft.tree import Drafting
 from mtp.engine.batch import Batch
 from mtp.engine.prefix_cache import PrefixCache
@@ -154,8 +155,18 @@ class Scheduler:
     def _proposer(self, request: Request) -> ModelProposer | None:
         if self._head is None:
             return None
-        settings = len(request.prompt.mask), not self._targets.has_failed, self._capture
+        settings = len(request.prompt.mask), self._trusts(self._head, request), self._capture
         key = self._head_weights, *settings
         proposer = self._statistics.proposers.take(key) or self._head.proposer(*settings)
         proposer.key = key
         return proposer
+
+    def _trusts(self, head: DraftModel, request: Request) -> bool:
+        """Say whether drafts may run on our kernels, for as many rows as there may come to be."""
+        if self._targets.has_failed:
+            return False
+        device, rows = input_device(self._base), self.max_sequences or len(request.prompt.mask)
+        capture = self._capture or capture_for(device)
+        if head.checks_itself or capture is None or not self._targets.is_thorough(device):
+            return True
+        return self._statistics.check.passes(head, self._base, rows, capture)

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, StoppingCriteriaList, StopStringCriteria
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
+from mtp.block.host import on_host
 from mtp.draft.head import check_head
 from mtp.draft.model import DraftModel
 from mtp.draft.tree import Drafting
@@ -105,7 +106,7 @@ class Call:
         inputs = Inputs(base, config, prepared)
         is_seen = returns_dict or getattr(inputs.cache, "_is_user_defined", False)
         is_whole = self.streams_passes and len(input_ids) == 1
-        with text.on_host():
+        with on_host():
             for gained in self._passes(base, inputs, text, is_seen):
                 if streamer is not None:
                     tokens = torch.tensor(gained)

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import LogitsProcessorList, StoppingCriteriaList
 from transformers.generation import logits_process, stopping_criteria
 
+from mtp.checkpoint.base import token_list
 from mtp.draft.constraint import Constraint
 from mtp.engine.sampler import best_tokens
 from mtp.generation.noise import Noise
@@ -56,7 +57,7 @@ class Texts:
         self._max_length = math.ceil(min(float(criteria.max_length or math.inf), sys.maxsize))
         self.pause_at = sys.maxsize  # a length at which drafting must hand over to plain decoding
         ends = [rule.eos_token_id for rule in criteria if hasattr(rule, "eos_token_id")]
-        self.end_tokens = {t for end in ends for t in torch.as_tensor(end).flatten().tolist()}
+        self.end_tokens = {t for end in ends for t in token_list(end)}
         # Without an end token, a row that has ended keeps writing until all have.
         self.pad = int(pad) if ends and pad is not None else None
         returns = config.return_dict_in_generate
@@ -88,10 +89,6 @@ class Texts:
     def constraint(self) -> Constraint | None:
         """Return a row's own view of a grammar among the processors, for its drafts to follow."""
         return next((p.constraint() for p in self.processors if isinstance(p, Grammar)), None)
-
-    def on_host(self) -> AbstractContextManager[Any]:
-        """Our tables belong on the CPU, whatever `torch.set_default_device` was given."""
-        return nullcontext() if self._default.type == "cpu" else torch.device("cpu")
 
     def _as_caller(self) -> AbstractContextManager[Any]:
         return nullcontext() if self._default.type == "cpu" else self._default

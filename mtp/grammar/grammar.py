@@ -49,7 +49,7 @@ class Grammar(LogitsProcessor):
             raise ValueError(f"the {what} can't be enforced ({cause_in(fault)}); correct it")
         self._rows: list[Matcher] = []
         # Of the ids last seen: their prompt, what follows it, and where in that answers start.
-        self._prompt = torch.empty(0, 0)
+        self._prompt = torch.empty(0, 0, device="cpu")
         self._rest: list[list[int]] = []
         self._starts = [0]
 

@@ -9,7 +9,7 @@ from mtp.head.config import HeadConfig
 def rope_of(config: HeadConfig) -> Rope:
     rope = config.rope_parameters
     if rope["rope_type"] == "default":
-        exponents = torch.arange(0, config.rotary_dim, 2).float() / config.rotary_dim
+        exponents = torch.arange(0, config.rotary_dim, 2, device="cpu").float() / config.rotary_dim
         return Rope(1.0 / rope["rope_theta"] ** exponents, 1.0)
 
     # Imported here because it takes seconds, and an unscaled head needs none of it.

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from mtp.block.host import on_host
+
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
@@ -67,6 +69,7 @@ def likeliest(
     return DraftVocab(chosen, float(sums[True][chosen].sum() / sums[True].sum()))
 
 
+@on_host()
 def count_draft_vocab(
     tokenizer: "PreTrainedTokenizerBase", texts: Iterable[str], size: int
 ) -> DraftVocab:

@@ -7,6 +7,7 @@ from typing import Literal, Unpack
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from mtp.block.host import on_host
 from mtp.checkpoint.files import Checkpoint
 from mtp.checkpoint.location import HubOptions, check_hub_options
 from mtp.checkpoint.packed import UnsupportedSchemeError, is_compressed_tensors
@@ -59,6 +60,7 @@ def load(
     )
 
 
+@on_host()
 def load_model(spec: ModelSpec) -> Loaded:
     device = chosen_device(spec.device)
     if found := find_gguf(spec.source, spec.revision, **spec.hub):

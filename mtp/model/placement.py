@@ -4,16 +4,20 @@ import atexit
 import json
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
+from transformers import PreTrainedModel
 
 from mtp.model.failures import require
 
 DeviceMap = str | dict[str, int | str]
 
 _POLICIES = ("auto", "balanced", "balanced_low_0", "sequential")
+_USABLE = 0.9  # of a device's free memory, as transformers allows when it has one
 _EXAMPLE = '{"model.layers.0": 0, "model.layers.1": "cpu", "lm_head": "disk", ...}'
 
 
@@ -26,14 +30,44 @@ def chosen_device(name: torch.device | str | None) -> torch.device:
     return device
 
 
-def device_map_options(given: DeviceMap) -> dict[str, Any]:
+def move_model(model: PreTrainedModel, device: torch.device) -> None:
+    """transformers picks kernels from the hub for where a model is loaded, so it picks again."""
+    has_moved = model.device.type != device.type
+    nn.Module.to(model, device)
+    if has_moved and model.use_kernels:
+        model.set_use_kernels(True)
+
+
+def device_map_options(given: DeviceMap, skeleton: Callable[[], PreTrainedModel]) -> dict[str, Any]:
     """Return the arguments for `from_pretrained`. A string is a policy, JSON, or a file of that."""
     require("--device-map", "accelerate", "accelerate")
     places = _read_map(given) if isinstance(given, str) and given not in _POLICIES else given
     # Weights that can't be read from the checkpoint as they are get a copy there.
     folder = tempfile.mkdtemp(prefix="mtp-offload-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return {"device_map": places, "offload_folder": folder}
+    limits = _memory_limits(skeleton) if isinstance(places, str) else None
+    return {"device_map": places, "offload_folder": folder, "max_memory": limits}
+
+
+def _memory_limits(skeleton: Callable[[], PreTrainedModel]) -> dict[int | str, int] | None:
+    """Leave room for a head. It goes where the output layer runs: on the first or the last GPU."""
+    from accelerate.utils import get_max_memory
+
+    free = get_max_memory()
+    if not (gpus := [device for device in free if isinstance(device, int)]):
+        return None
+    limits = {device: int(_USABLE * size) for device, size in free.items()}
+    head = _head_bytes(skeleton())
+    for gpu in {gpus[0], gpus[-1]}:
+        limits[gpu] = max(limits[gpu] - head, 0)
+    return limits
+
+
+def _head_bytes(model: PreTrainedModel) -> int:
+    """A head is a layer like the model's, and may need copies of its embeddings and lm_head."""
+    layers = [one for held in model.modules() if isinstance(held, nn.ModuleList) for one in held]
+    largest = max((sum(p.nbytes for p in layer.parameters()) for layer in layers), default=0)
+    return largest + 2 * sum(p.nbytes for p in model.get_input_embeddings().parameters())
 
 
 def _read_map(text: str) -> dict[str, int | str]:

@@ -1,6 +1,7 @@
 """A checkpoint's model and tokenizer, as transformers loads them."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from transformers import (
 
 from mtp.checkpoint.files import Checkpoint
 from mtp.model.failures import explained, refuse_missing, require
-from mtp.model.placement import device_map_options
+from mtp.model.placement import device_map_options, move_model
 from mtp.model.spec import ModelSpec, hub_arguments
 
 
@@ -24,6 +25,7 @@ def load_pretrained(
     checkpoint: Checkpoint, spec: ModelSpec, device: torch.device
 ) -> PreTrainedModel:
     dtype = spec.dtype or (torch.float32 if device.type == "cpu" else None)
+    auto = AutoModelForMultimodalLM if spec.multimodal else AutoModelForCausalLM
     options: dict[str, Any] = {}
     if spec.load_in_4bit:
         require("--load-in-4bit", "bitsandbytes", "bitsandbytes", "accelerate")
@@ -33,10 +35,10 @@ def load_pretrained(
             bnb_4bit_compute_dtype=dtype or stored_dtype(checkpoint),
         )
     if spec.device_map is not None:
-        options |= device_map_options(spec.device_map)
+        skeleton = checkpoint, dtype or stored_dtype(checkpoint), spec.trust_remote_code, auto
+        options |= device_map_options(spec.device_map, partial(empty_model, *skeleton))
     elif options or "quantization_config" in checkpoint.config:
         options["device_map"] = {"": device}  # Quantised weights can't be moved afterwards.
-    auto = AutoModelForMultimodalLM if spec.multimodal else AutoModelForCausalLM
     with explained(checkpoint.source, "a causal language model"):
         loaded: Any = auto.from_pretrained(
             checkpoint.model,
@@ -49,22 +51,22 @@ def load_pretrained(
     model: PreTrainedModel = loaded[0]
     refuse_missing(checkpoint.source, loaded[1]["missing_keys"])
     if not options:
-        torch.nn.Module.to(model, device)
+        move_model(model, device)
     _keep_odd_layers_unpacked(model)
     if spec.load_in_4bit:
         _warn_of_whole_experts(model)
     return model
 
 
-def empty_model(checkpoint: Checkpoint, dtype: torch.dtype, trust: bool) -> PreTrainedModel:
+def empty_model(
+    checkpoint: Checkpoint, dtype: torch.dtype, trust: bool, auto: Any = AutoModelForCausalLM
+) -> PreTrainedModel:
     """Build the model on the meta device, from its config alone."""
     with explained(checkpoint.source, "a causal language model"), torch.device("meta"):
         config = AutoConfig.from_pretrained(
             checkpoint.model, trust_remote_code=trust, **hub_arguments(checkpoint)
         )
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(
-            config, dtype=dtype, trust_remote_code=trust
-        )
+        model: PreTrainedModel = auto.from_config(config, dtype=dtype, trust_remote_code=trust)
     return model
 
 

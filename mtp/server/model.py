@@ -16,7 +16,7 @@ from mtp.generation.call import settings
 from mtp.generation.narrow import load_narrow
 from mtp.generation.override import is_bundle_hook
 from mtp.model.loading import Loaded, is_gguf, load_model
-from mtp.model.placement import chosen_device
+from mtp.model.placement import chosen_device, move_model
 from mtp.model.pretrained import stored_dtype
 from mtp.model.spec import ModelSpec, hub_arguments
 from mtp.server.dialects import Dialect
@@ -68,7 +68,7 @@ def _load_merged(spec: ModelSpec, whole: Checkpoint) -> Loaded:
     dtype = spec.dtype or (torch.float32 if device.type == "cpu" else stored_dtype(whole))
     base, tokenizer = load_model(replace(spec, device="cpu", dtype=torch.float32))
     merge_adapter(base, dtype)
-    torch.nn.Module.to(base, device)
+    move_model(base, device)
     return base, tokenizer
 
 

@@ -6,26 +6,51 @@ This is what protects users of a card, a model or a transformers release that we
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
-from mtp.errors import first_line
+from mtp.block.cache import GRANULE
+from mtp.errors import describe_failure
 from mtp.model.linear import is_quantized
 from mtp.target.interface import Target, Tree, UndraftableError, prefill
 from mtp.target.prompts import PromptBatch
-from mtp.target.runner import cache_name, input_device, takes_positions
+from mtp.target.runner import (
+    cache_name,
+    context_length,
+    input_device,
+    rope_switches,
+    takes_positions,
+)
 from mtp.target.view import eager_view
 
-# On a GPU, a prompt of over 32 tokens takes other fused kernels than a pass does.
-_SHORT_PROMPT, _LONG_PROMPT = 4, 36
 _STEPS = 5
 # The relative error in logits that rounding explains, through some tens of layers.
 _TOLERANCES = {torch.bfloat16: 0.12, torch.float16: 0.03}
 _FP32_TOLERANCE = 1e-3
 _QUANTIZED_TOLERANCE = 0.08
+
+
+class Shape(NamedTuple):
+    """The sizes of a trial's passes."""
+
+    prompt: int = 4
+    width: int = 3  # of its trees
+    batch: int = 1
+    granule: int = GRANULE  # of its cache
+
+
+# A CPU runs the same code at any size. A GPU chooses its kernels' tiles by a pass's rows, has a
+# graph for each width up to 64, and shares out attention unless the cache is short or the pass
+# large. Each shape is judged alone, as one wrong row would be lost among many right ones.
+ONE_SHAPE = (Shape(),)
+EVERY_SHAPE = (
+    *(Shape(), Shape(24, 1), Shape(72, 2), Shape(136, 1, batch=4), Shape(4, 64, batch=3)),
+    *(Shape(width=width) for width in (8, 16, 32, 64, 72)),
+    *(Shape(granule=128), Shape(72, 1, granule=128), Shape(width=72, granule=128)),
+)
 
 
 class NoReferenceError(UndraftableError):
@@ -58,24 +83,29 @@ class Trial:
     following: list[list[int]]
     expected: Tensor  # [batch, 1 + _STEPS, vocabulary]
     tolerance: float
+    width: int = 3
     passes: int = 2  # The second replays a graph on new inputs, and further ones have one token.
 
     @classmethod
-    def at_once(cls, base: PreTrainedModel, text: int = 0) -> Self:
+    def at_once(cls, base: PreTrainedModel, text: int = 0, shape: Shape = ONE_SHAPE[0]) -> Self:
         """For a base that is known to run its family's stock code, one pass will do."""
-        length = _SHORT_PROMPT if base.device.type == "cpu" else _LONG_PROMPT
-        ids, mask, positions = _texts(base, 1, length, text)
+        longest = min([context_length(base), *rope_switches(base).values()]) - _STEPS - 1
+        length = max(min(shape.prompt, longest), 1)
+        ids, mask, positions = _texts(base, shape.batch, length, text)
         with _reference():
-            logits = base(input_ids=ids, use_cache=False, return_dict=True).logits[:, length - 1 :]
+            output = base(
+                input_ids=ids, use_cache=False, return_dict=True, logits_to_keep=_STEPS + 1
+            )
         prompt = PromptBatch(ids[:, :length], positions[:, :length], mask[:, :length].cpu())
-        return cls(prompt, ids[:, length:].tolist(), _finite(logits), tolerance(base))
+        expected = _finite(output.logits)
+        return cls(prompt, ids[:, length:].tolist(), expected, tolerance(base), shape.width)
 
     @classmethod
     def stepwise(cls, base: PreTrainedModel, batch: int, planes: Tensor | None) -> Self:
         """Feed any other base as `generate` does, a token at a time."""
-        length, name = _SHORT_PROMPT, cache_name(base)
+        length, name = Shape().prompt, cache_name(base)
         model: Any = eager_view(base)
-        ids, mask, positions = _texts(base, batch, length)
+        ids, mask, positions = _texts(base, batch, length, pads=True)
         is_placed = takes_positions(base)
         planes = None if planes is None else planes.new_zeros(len(planes), batch, 1)
         given = positions if planes is None else positions + planes.to(ids.device)
@@ -105,7 +135,7 @@ class Trial:
         except (torch.OutOfMemoryError, UndraftableError):
             raise
         except Exception as failure:  # Compilers, drivers and models each raise their own.
-            return f"it failed to run ({type(failure).__name__}: {first_line(failure)})"
+            return f"it failed to run ({describe_failure(failure)})"
         if error <= self.tolerance:
             return None
         return f"its logits differ from the base's by {error:.2g} of their size"
@@ -113,34 +143,44 @@ class Trial:
     def _decode(self, target: Target, trees: bool) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield the target's logits with the base's. Rows accept unlike numbers of drafts."""
         target.add(self.prompt, self.LONGEST)
-        for output, expected in zip(prefill(target), self.expected, strict=True):
+        outputs = prefill(target, self.prompt.mask.numel())
+        for output, expected in zip(outputs, self.expected, strict=True):
             yield output.logits.clone(), expected[:1]
         done = [0] * len(self.following)
         for turn in range(self.passes):
-            # The text goes on past a wrong sibling, or a wrong draft follows it.
-            right, parents = ([0, 2], [-1, 0, 0]) if trees and not turn else ([0, 1], [-1, 0, 1])
-            if turn >= 2:
-                right, parents = [0], [-1]
+            parents, depths = self._layout(turn, trees, target.max_depth(0))
             drafts = []
             for tokens, first in zip(self.following, done, strict=True):
-                nodes = dict(zip(right, tokens[first:], strict=False))
+                nodes = {node: tokens[first + depth] for node, depth in depths.items()}
                 drafts.append(
                     Tree([nodes.get(n, tokens[-1]) for n in range(len(parents))], parents)
                 )
             for row, output in target.forward(dict(enumerate(drafts)), {}).items():
-                yield output.logits[right], self.expected[row, done[row] + 1 :][: len(right)]
-            paths = [right[: len(right) - (row + turn) % 2] for row in range(len(done))]
+                expected = self.expected[row, done[row] + 1 :]
+                yield output.logits[[*depths]], expected[[*depths.values()]]
+            path = [*{depth: node for node, depth in depths.items()}.values()][:2]
+            paths = [path[: len(path) - (row + turn) % 2] for row in range(len(done))]
             target.commit(dict(enumerate(paths)), {})
             done = [count + len(path) for count, path in zip(done, paths, strict=True)]
 
+    def _layout(self, turn: int, trees: bool, deepest: int) -> tuple[list[int], dict[int, int]]:
+        """Return a tree's parents, and the depths of the nodes that hold the right tokens."""
+        if turn >= 2 or self.width == 1:
+            return [-1], {0: 0}
+        if not trees or self.width == 2 or (turn and self.width == 3):
+            return [-1, 0, 1][: self.width], {0: 0, 1: 1}  # Any third is a wrong draft.
+        # After a wrong sibling the text goes on, in as many copies as fill the width.
+        depths = {0: 0} | {n: 1 + n % 2 * (deepest > 1) for n in range(2, self.width)}
+        return [-1, *(n - 1 if depths.get(n) == 2 else 0 for n in range(1, self.width))], depths
+
 
 def _texts(
-    base: PreTrainedModel, batch: int, length: int, text: int = 0
+    base: PreTrainedModel, batch: int, length: int, text: int = 0, pads: bool = False
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return ids, a mask and positions. Every second row is padded."""
+    """Return ids, a mask and positions. If it `pads`, every second row starts with padding."""
     rows, columns = torch.arange(batch)[:, None], torch.arange(length + _STEPS)
     ids = (17 + 101 * columns + 37 * (rows + text)) % base.config.get_text_config().vocab_size
-    mask = (columns >= rows % 2).to(input_device(base))
+    mask = (columns >= rows % 2 * pads).to(input_device(base))
     return ids.to(mask.device), mask, (mask.cumsum(1) - 1).clamp_min(0)
 
 

@@ -9,12 +9,12 @@ import torch
 from transformers import PreTrainedModel
 from transformers.cache_utils import LinearAttentionLayer
 
-from mtp.block.cache import KeyValueCache
-from mtp.block.graphs import Capture, GraphPool, Graphs, capture_for
+from mtp.block.cache import GRANULE, KeyValueCache
+from mtp.block.graphs import Capture, GraphPool, Graphs, capture_for, unforgiving
 from mtp.block.recurrent import RecurrentCache
 from mtp.block.rope import Rope
 from mtp.target.abilities import Verdicts
-from mtp.target.checks import NoReferenceError, Trial
+from mtp.target.checks import EVERY_SHAPE, ONE_SHAPE, NoReferenceError, Shape, Trial
 from mtp.target.fused import FusedTarget, Workspace
 from mtp.target.general import GeneralTarget
 from mtp.target.interface import Target
@@ -24,7 +24,7 @@ from mtp.target.reader import Gains
 from mtp.target.runner import takes_positions
 from mtp.target.stock import NotFusableError
 from mtp.target.weights import BaseWeights, read_weights
-from mtp_kernels.backend import ResolvedBackend, obstacle, triton_failure
+from mtp_kernels.backend import ResolvedBackend, gpu_failure, obstacle
 
 _TEXTS = 4
 
@@ -43,12 +43,15 @@ class Targets:
         path: ResolvedBackend | None = None,
         capture: Capture | None = None,
         takes_bf16: bool = False,
+        is_thorough: bool = False,
     ) -> None:
         """By default, the kernels and the graphs are those of the base's device.
 
-        `takes_bf16` is for text that needn't equal fp32's: see `Weight`.
+        `takes_bf16` is for text that needn't equal fp32's: see `Weight`. If it `is_thorough`,
+        a CPU's first use is checked as a GPU's is.
         """
         self._path, self._capture, self._takes_bf16 = path, capture, takes_bf16
+        self._is_thorough = is_thorough
         self._failures: dict[Hashable, str | None] = {}
         self._gains: Gains = {}
         self._verdicts, self._graphs = Verdicts(), GraphPool[Workspace]()
@@ -57,6 +60,10 @@ class Targets:
     def has_failed(self) -> bool:
         """Whether the kernels have failed a check, and so aren't to be trusted with drafts."""
         return any(self._failures.values())
+
+    def is_thorough(self, device: torch.device) -> bool:
+        """Whether first use on that device checks passes of every size, and the drafter too."""
+        return self._is_thorough or device.type == "cuda"
 
     def obstacle(self, base: PreTrainedModel) -> str | None:
         """Say why the fused target doesn't apply to this base, or return None if it does."""
@@ -94,7 +101,8 @@ class Targets:
         assert prompt.positions is not None
         rope, batch = fusion.weights.rope(int(prompt.positions.max())), len(prompt.mask)
         key = (fusion.identity, batch, tuple(rope.frequencies.tolist()), rope.scale, taps)
-        workspace = self._graphs.take(key) or self._workspace(key, fusion, rope, batch)
+        capture = self._capture or capture_for(base.device)
+        workspace = self._graphs.take(key) or _workspace(key, fusion, rope, batch, capture)
         return FusedTarget(fusion.weights, fusion.path, workspace, taps), ""
 
     def close(self, target: Target) -> None:
@@ -115,7 +123,7 @@ class Targets:
         path = self._path or ("cpu" if device.type == "cpu" else "triton")
         if path != "torch" and (cause := obstacle(path, [weights.embeddings])):
             raise NotFusableError(f"it {cause}")
-        if path == "triton" and device.type == "cuda" and (cause := triton_failure(device)):
+        if device.type == "cuda" and path == "triton" and (cause := gpu_failure(weights.tensors)):
             raise NotFusableError(f"Triton can't run: {cause}")
         kind, addresses = weights.describe()
         fusion = _Fusion(weights, path, (kind, addresses))
@@ -129,37 +137,55 @@ class Targets:
         return fusion
 
     def _check(self, base: PreTrainedModel, fusion: _Fusion) -> str | None:
-        def start(_: PromptBatch) -> Target:
-            workspace = self._workspace(None, fusion, fusion.weights.rope(0), 1)
-            return FusedTarget(fusion.weights, fusion.path, workspace)
-
-        # Rounding can send a token to another expert, or turn the sign of what a recurrence
-        # recalls. A fault would show on every text.
+        shapes = EVERY_SHAPE if self.is_thorough(base.device) else ONE_SHAPE
+        # Rounding can send a token to another expert, turn the sign of what a recurrence recalls,
+        # or just be large in one of many trials. A fault would show on every text.
         is_touchy = fusion.weights.deltas or any(block.moe for block in fusion.weights.blocks)
-        for text in range(_TEXTS if is_touchy else 1):
-            if (failure := Trial.at_once(base, text).disagreement(start, trees=True)) is None:
-                return None
-        warnings.warn(
-            f"The fused target is not used for this base, as {failure}. The base's own forward "
-            "gives the same text, more slowly.",
-            stacklevel=1,
-        )
+        texts = _TEXTS if is_touchy or len(shapes) > 1 else 1
+        failures = (self._failure(base, fusion, shape, texts) for shape in shapes)
+        if failure := next(filter(None, failures), None):
+            warnings.warn(
+                f"The fused target is not used for this base, as {failure}. The base's own forward "
+                "gives the same text, more slowly.",
+                stacklevel=1,
+            )
         return failure
 
-    def _workspace(self, key: Hashable, fusion: _Fusion, rope: Rope, batch: int) -> Workspace:
-        weights, like = fusion.weights, fusion.weights.embeddings.new_empty(0)
-        activations = like.float() if fusion.path == "cpu" else like
-        if fusion.path == "cpu":
-            from mtp_kernels.cpu_ops.processor import CONVERTS_FP16  # A GPU machine may lack Numba.
+    def _failure(
+        self, base: PreTrainedModel, fusion: _Fusion, shape: Shape, texts: int
+    ) -> str | None:
+        def start(_: PromptBatch) -> Target:
+            capture, rope = self._capture or capture_for(base.device), fusion.weights.rope(0)
+            capture = capture and unforgiving(capture)
+            workspace = _workspace(None, fusion, rope, shape.batch, capture, shape.granule)
+            return FusedTarget(fusion.weights, fusion.path, workspace)
 
-            # In fp32, a few thousand tokens would outweigh a quantised model itself.
-            like = like.half() if weights.is_quantized and CONVERTS_FP16 else like.float()
-        layers, kv_heads = len(weights.attentions), weights.kv_heads
-        cache = KeyValueCache(layers, batch, kv_heads, rope, like, weights.head_dim)
-        rules = [mixer.rule for mixer in weights.deltas.values()]
-        recurrent = RecurrentCache(len(rules), rules[0], cache, activations) if rules else None
-        capture = self._capture or capture_for(like.device)
-        return Workspace(key, cache, recurrent, capture and Graphs(capture, cache))
+        for text in range(texts):
+            if not (failure := Trial.at_once(base, text, shape).disagreement(start, trees=True)):
+                break
+        return failure
+
+
+def _workspace(
+    key: Hashable,
+    fusion: _Fusion,
+    rope: Rope,
+    batch: int,
+    capture: Capture | None,
+    granule: int = GRANULE,
+) -> Workspace:
+    weights, like = fusion.weights, fusion.weights.embeddings.new_empty(0)
+    activations = like.float() if fusion.path == "cpu" else like
+    if fusion.path == "cpu":
+        from mtp_kernels.cpu_ops.processor import CONVERTS_FP16  # A GPU machine may lack Numba.
+
+        # In fp32, a few thousand tokens would outweigh a quantised model itself.
+        like = like.half() if weights.is_quantized and CONVERTS_FP16 else like.float()
+    layers, kv_heads = len(weights.attentions), weights.kv_heads
+    cache = KeyValueCache(layers, batch, kv_heads, rope, like, weights.head_dim, granule)
+    rules = [mixer.rule for mixer in weights.deltas.values()]
+    recurrent = RecurrentCache(len(rules), rules[0], cache, activations) if rules else None
+    return Workspace(key, cache, recurrent, capture and Graphs(capture, cache))
 
 
 def _rows_and_heads(layer: Any) -> tuple[int, ...] | None:

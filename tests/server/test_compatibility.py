@@ -6,6 +6,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from tests import families, tiny
 from tests.server.client import HI, streamed_text
 from tests.server.models import Plain, image_url, save_chat_model, save_image_model
 
@@ -189,3 +190,18 @@ def test_typed_decisions(client, plain):
     odds = expected(asked)["wet"]["probabilities"]
     assert reply["answers"]["wet"]["probabilities"] == pytest.approx(odds, abs=1e-4)
     assert (reply["model"], reply["usage"]["output_tokens"]) == ("tiny", 0)
+
+
+def test_without_torchvision_a_published_qwen_serves_text(serve, tmp_path, recwarn):
+    if find_spec("torchvision"):
+        pytest.skip("needs a Python without torchvision")
+    families.with_vision(families.save(tmp_path / "text", "Qwen3.5", False), tmp_path / "whole")
+    tiny.byte_tokenizer().save_pretrained(tmp_path / "whole")
+    settings = {
+        "image_processor_type": "Qwen2VLImageProcessor",
+        "processor_class": "Qwen3VLProcessor",
+    }
+    (tmp_path / "whole/preprocessor_config.json").write_text(json.dumps(settings))
+    with serve(tmp_path / "whole") as client:
+        assert client.chat(max_tokens=1).usage.completion_tokens == 1
+    assert any("Only text is served" in str(warning.message) for warning in recwarn)

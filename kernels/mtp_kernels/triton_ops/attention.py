@@ -21,7 +21,7 @@ from mtp_kernels.triton_ops.layout import (
     unit_stride,
 )
 from mtp_kernels.triton_ops.runtime import COMPILER_OPTIONS, launching_on, register_option
-from mtp_kernels.triton_ops.tiles import AttentionTiles, choose_attention_tiles
+from mtp_kernels.triton_ops.tiles import MAX_SPLITS, AttentionTiles, choose_attention_tiles
 
 # These change from call to call, and their alignment must not cause a new compilation.
 _CHANGING = [*token_parameters("positions"), *TREE_PARAMETERS, "tokens", "window"]
@@ -164,7 +164,7 @@ def attention_kernel(
         tl.store(log_mass_ptr + parts, best + tl.log2(mass), query_mask)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["splits"])
 def merge_splits_kernel(
     parts_ptr,
     log_mass_ptr,
@@ -233,7 +233,8 @@ def launch(
         **register_option(tiles.registers),
     )
     if tiles.splits > 1:
-        block_splits = triton.next_power_of_2(tiles.splits)
+        # One size for all, so that a growing cache meets no kernel that first use didn't check.
+        block_splits = max(triton.next_power_of_2(tiles.splits), MAX_SPLITS)
         merge_splits_kernel[(queries,)](
             parts, log_mass, out, tiles.splits, head_dim, block_splits, block_d, **COMPILER_OPTIONS
         )

@@ -194,7 +194,9 @@ class _Pairs:
         """Return a line for each pair. `x` has one for each row, or for each pair."""
         out = x.new_empty(self.chosen.numel(), stack.outputs)
         leader = leader_of([own.weight.data for own in (stack, up) if own])
-        tiles = choose_expert_tiles(self.height, leader, x.dtype, self.tile_count * stack.outputs)
+        # The tiles don't follow the number of pairs, so a few passes launch every variant.
+        experts = self.tile_count if self.height == 1 else self.count
+        tiles = choose_expert_tiles(self.height, leader, x.dtype, experts * stack.outputs)
         expert_product_kernel[(self.tile_count * triton.cdiv(stack.outputs, tiles.outputs),)](
             x, norm.gain, self.chosen, self.order, self.tiles, out, x.stride(0), norm.eps,
             **_stack_arguments("", stack), **_stack_arguments("up_", up), **tile_arguments(tiles),

@@ -81,7 +81,7 @@ _EXPERT_TILES = {  # by the rows in a tile, for floats or int8 and for a quantis
 _MAX_ROUTER_ROWS = 16
 
 _ATTENTION_PROGRAMS = 2 * 132
-_MAX_SPLITS = 64
+MAX_SPLITS = 64
 
 
 def choose_tiles(
@@ -124,7 +124,7 @@ def choose_expert_rows(rows: int, top_k: int, count: int, dtype: torch.dtype) ->
 
 
 def choose_expert_tiles(rows: int, weight: torch.Tensor, dtype: torch.dtype, outputs: int) -> Tiles:
-    """Choose tiles of that many rows. `outputs` counts those of every tile's expert."""
+    """Choose tiles of that many rows. `outputs` counts those of all experts that may run."""
     if rows == 1 or dtype == torch.float32:
         return choose_tiles(rows, weight, dtype, outputs)
     tiles = _EXPERT_TILES[rows][isinstance(weight, QuantizedTensor)]
@@ -151,7 +151,7 @@ def choose_attention_tiles(
     programs = max(batch * kv_heads * cdiv(per_kv_head, queries), 1)
     # A split of fewer than 128 slots saves less time than the launch that merges takes.
     span = min(capacity, window or capacity)
-    splits = min(cdiv(span, 128), _ATTENTION_PROGRAMS // programs, _MAX_SPLITS)
+    splits = min(cdiv(span, 128), _ATTENTION_PROGRAMS // programs, MAX_SPLITS)
     stages = 3 if head_bytes <= 512 else 2
     registers = 255 if queries == 32 else None  # or ptxas spills to reach a round number
     return AttentionTiles(queries, slots, max(splits, 1), 4, stages, registers)
