@@ -126,8 +126,9 @@ class PublishedDraft(DraftModel):
         if (shape := output_shape(base)) and (cause := self._mismatch(base, shape)):
             raise ValueError(cause)
         output = getattr(base.get_output_embeddings(), "weight", None)
-        is_seen = isinstance(output, Tensor) and not output.is_meta
-        if is_seen and (now := (output.dtype, output.device)) != (self.dtype, self.device):
+        if not isinstance(output, Tensor) or output.is_meta:
+            return
+        if (now := (output.dtype, output.device)) != (self.dtype, self.device):
             raise ValueError(
                 f"the drafter was loaded for a base in {self.dtype} on {self.device}, and this one "
                 f"is in {now[0]} on {now[1]}; load it again with mtp.load_head"

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from math import prod
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
@@ -126,8 +126,7 @@ class PublishedDrafter(StoredDrafter):
         value: Any = default if self._settings.get(name) is None else self._settings[name]
         if not (type(value) is kind or (kind is float and type(value) is int)):
             raise self.invalid(name, f"of type {kind.__name__}")
-        checked: T = value
-        return checked
+        return cast(T, value)
 
     def size(self, name: str, default: int | None = None) -> int:
         if (value := self.setting(name, int, default)) < 1:

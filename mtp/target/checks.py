@@ -5,7 +5,7 @@ This is what protects users of a card, a model or a transformers release that we
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -31,6 +31,7 @@ _STEPS = 5
 _TOLERANCES = {torch.bfloat16: 0.12, torch.float16: 0.03}
 _FP32_TOLERANCE = 1e-3
 _QUANTIZED_TOLERANCE = 0.08
+_MOST_ROUNDING = 4  # tolerances, for the most sensitive base
 
 
 class Shape(NamedTuple):
@@ -99,6 +100,20 @@ class Trial:
         prompt = PromptBatch(ids[:, :length], positions[:, :length], mask[:, :length].cpu())
         expected = _finite(output.logits)
         return cls(prompt, ids[:, length:].tolist(), expected, tolerance(base), shape.width)
+
+    def allowing_for(self, base: PreTrainedModel) -> Self:
+        """Allow twice what the base's own logits move when its inputs' last bits do.
+
+        In a deep mixture of experts, that sends a few tokens of any text to other experts.
+        """
+        ids = self.prompt.inputs
+        with _reference():
+            ids = torch.cat([ids, ids.new_tensor(self.following)], 1)
+            x = base.get_input_embeddings()(ids)
+            x[..., ::2] *= 1 + max(torch.finfo(x.dtype).eps, self.tolerance / 128)
+            logits = base(inputs_embeds=x, use_cache=False, logits_to_keep=_STEPS + 1).logits
+        moved = min(2 * relative_error(logits, self.expected), _MOST_ROUNDING * self.tolerance)
+        return replace(self, tolerance=max(self.tolerance, moved))
 
     @classmethod
     def stepwise(cls, base: PreTrainedModel, batch: int, planes: Tensor | None) -> Self:

@@ -161,7 +161,9 @@ class Targets:
             return FusedTarget(fusion.weights, fusion.path, workspace)
 
         for text in range(texts):
-            if not (failure := Trial.at_once(base, text, shape).disagreement(start, trees=True)):
+            trial = Trial.at_once(base, text, shape)
+            trial = trial.allowing_for(base) if text else trial  # Most pass without that cost.
+            if not (failure := trial.disagreement(start, trees=True)):
                 break
         return failure
 

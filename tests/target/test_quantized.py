@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import mtp
+from bench.random_gguf import SHAPES, write_random_gguf
 from mtp.block.families import FAMILIES
 from mtp.model.linear import QuantizedLinear
 from mtp.target.checks import relative_error
@@ -103,5 +104,19 @@ def test_the_first_use_check_tells_a_fault_from_rounding(seed, monkeypatch):
     base, _ = bases.quantized_base("llama", seed)
     assert Targets().obstacle(base) is None
     monkeypatch.setitem(FAMILIES, "llama", replace(FAMILIES["llama"], interleaved=True))
+    with pytest.warns(UserWarning, match="logits differ"):
+        assert "logits differ" in Targets().obstacle(base)
+
+
+def test_the_check_allows_a_deep_mixture_the_rounding_that_it_shows_itself(tmp_path, monkeypatch):
+    narrow = {"attention.head_count": 2, "attention.head_count_kv": 1, "vocab_size": 512}
+    for size in ("embedding", "feed_forward", "expert_feed_forward", "expert_shared_feed_forward"):
+        narrow[f"{size}_length"] = 256
+    shape = SHAPES["ernie-4.5-21b-a3b"] | narrow | {"expert_count": 16, "expert_used_count": 3}
+    write_random_gguf(path := tmp_path / "deep.gguf", shape, 0)
+    base, _ = mtp.load(path, device="cpu")
+    assert Targets().obstacle(base) is None
+    kind = base.config.model_type
+    monkeypatch.setitem(FAMILIES, kind, replace(FAMILIES[kind], interleaved=False))
     with pytest.warns(UserWarning, match="logits differ"):
         assert "logits differ" in Targets().obstacle(base)

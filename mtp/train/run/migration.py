@@ -59,7 +59,8 @@ def with_new_fields(manifest: dict[str, Any]) -> dict[str, Any]:
 
 def stored_recipe(manifest: dict[str, Any]) -> Recipe:
     values = {name: value for name, value in manifest["recipe"].items() if name not in _RETIRED}
-    return Recipe(**values | {"step_shares": tuple(values["step_shares"])})
+    values["step_shares"] = tuple(values["step_shares"])
+    return Recipe(**values)
 
 
 def had_copying(config: HeadConfig) -> bool:
