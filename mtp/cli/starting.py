@@ -1,5 +1,6 @@
 """The seconds that a command spends on importing torch and transformers."""
 
+import atexit
 import gc
 import sys
 from importlib import import_module
@@ -20,3 +21,4 @@ def import_libraries(note: str | None) -> None:
     finally:
         gc.freeze()
         gc.enable()
+        atexit.register(gc.unfreeze)  # Triton's bindings would print a list of their leaks.

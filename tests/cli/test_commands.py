@@ -140,3 +140,11 @@ def test_a_command_says_what_it_does_before_it_imports_torch(words):
     command = [sys.executable, "-c", code + "main()", *words.split()]
     done = subprocess.run(command, input="", capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (7, "", "Loading M...\n")
+
+
+def test_importing_the_libraries_leaves_the_collector_on_and_the_exit_quiet():
+    code = (
+        "import gc; from mtp.cli.starting import *; import_libraries(None); print(gc.isenabled())"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.stdout, "leaked" in done.stderr) == ("True\n", False)
