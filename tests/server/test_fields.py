@@ -1,5 +1,7 @@
 """The fields of chat and completions, against plain decoding."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -172,3 +174,14 @@ def test_metrics_and_the_log_count_the_drafts(client, capsys):
     assert (tokens, requests) == (60, 1)
     assert 0 < tokens - passes <= accepted <= drafted
     assert f"mtp: 60 tokens in {passes:.0f} passes" in capsys.readouterr().err
+
+
+def test_the_logs_speed_leaves_out_the_prompts_time(capsys, monkeypatch):
+    pytest.importorskip("prometheus_client")
+    from mtp.server.metrics import Metrics
+
+    monkeypatch.setattr("mtp.server.metrics.time", SimpleNamespace(perf_counter=lambda: 12.0))
+    job = SimpleNamespace(arrival=0.0, first_token=10.0, new_tokens=21, cached_tokens=0, stats=[])
+    job.prompt, job.choices = SimpleNamespace(ids=[1]), [None]
+    Metrics(None).record(job)
+    assert "10.0 per second, after 10.00 s" in capsys.readouterr().err
