@@ -108,6 +108,10 @@ class Lookup:
         if length < self.length:
             self.length, self._tail = length, tuple(text[max(length - LENGTHS[-1], 0) : length])
 
+    def catch_up(self, text: Sequence[int]) -> None:
+        if self.length < len(text):
+            self.extend(text[self.length :])
+
     def extend(self, tokens: Sequence[int]) -> None:
         self.length, self.size = self.length + len(tokens), self.size + len(tokens)
         followers, tail = self._followers, self._tail
@@ -165,8 +169,7 @@ class LookupProposer:
     def propose(self, row: int, text: Text, branch: Branch, ballot: Ballot) -> None:
         lookup = text.lookup
         assert lookup is not None
-        if lookup.length < len(text.tokens):
-            lookup.extend(text.tokens[lookup.length :])
+        lookup.catch_up(text.tokens)
         matches, hints = lookup.predict(branch), lookup.hints(branch)
         offered = [*{match.token for match in matches} | {hint.token for hint in hints}]
         if forbidden := ballot.forbidden(offered):

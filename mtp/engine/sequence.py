@@ -54,6 +54,7 @@ class Sequence:
         """Take a token for each node. Those after rejected drafts are hints for later."""
         self._predicted = tokens
         if self.lookup is not None and len(tokens) > 1:
+            self.lookup.catch_up(self.tokens)  # It isn't asked for a token that a grammar forces.
             self.lookup.recycle([(n.branch, t) for n, t in zip(self.tree, tokens, strict=True)])
 
     def append(self, token: int) -> None:
