@@ -46,8 +46,8 @@ def on_target(name, base):
     return base if name == "fused" else hooked(base)
 
 
-def graphed_runtime(path=None):
-    return Runtime(path, tiny.replaying_capture)
+def graphed_runtime(backend=None):
+    return Runtime(backend, tiny.replaying_capture)
 
 
 def generate(runtime, base, head, input_ids, size=None, branches=True, lookup=True, **options):

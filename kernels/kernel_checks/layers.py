@@ -34,8 +34,8 @@ class Call(NamedTuple):
     arguments: tuple[Any, ...]
     metadata: AttentionMetadata | None = None
 
-    def launch(self, path: ResolvedBackend = "triton") -> Any:
-        ops = EagerOps(path, self.arguments[0].dtype, self.metadata)
+    def launch(self, backend: ResolvedBackend = "triton") -> Any:
+        ops = EagerOps(backend, self.arguments[0].dtype, self.metadata)
         return getattr(ops, self.stage)(*self.arguments)
 
     def converted(self, convert: Callable[[Tensor], Tensor]) -> "Call":
@@ -138,12 +138,12 @@ def _metadata(batch: int, tokens: int, tree: bool, seed: int, device: str) -> At
     )._replace(spans=spans)
 
 
-def check_call(call: Call, path: ResolvedBackend = "triton") -> None:
+def check_call(call: Call, backend: ResolvedBackend = "triton") -> None:
     """Run the call. In 16 bits, its error against fp32 may be 1.25 times the torch path's."""
     is_stateful = call.stage == "delta"
     unfused = call.converted(Tensor.clone if is_stateful else lambda tensor: tensor)
     exact = call.converted(lambda tensor: tensor.float().clone())
-    results = call.launch(path), unfused.launch("torch"), exact.launch("torch")
+    results = call.launch(backend), unfused.launch("torch"), exact.launch("torch")
     if call.stage == "route":
         # Rounding the normed input may swap two experts, so a row may agree with either.
         ours, *others = (choice.experts for choice in results)

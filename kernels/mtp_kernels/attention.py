@@ -47,24 +47,24 @@ def cache_attention(
         drafts = mask.shape[-1] if mask.ndim else 1
         check_tensor("mask", mask, (*q.shape[:2], drafts), q, (torch.bool,))
 
-    path = resolve_backend(backend, q, key_cache, value_cache, positions, verified, mask)
+    backend = resolve_backend(backend, q, key_cache, value_cache, positions, verified, mask)
     metadata = AttentionMetadata(positions, positions, positions, verified, mask)
-    return run(path, q, (key_cache, value_cache), Scoring(window), metadata)
+    return run(backend, q, (key_cache, value_cache), Scoring(window), metadata)
 
 
 def run(
-    path: ResolvedBackend,
+    backend: ResolvedBackend,
     q: Tensor,
     caches: Caches,
     scoring: Scoring,
     metadata: AttentionMetadata,
 ) -> Tensor:
-    if path == "cpu":
+    if backend == "cpu":
         from mtp_kernels.cpu_ops import calls
 
         return calls.attention(q, caches, scoring, metadata)
     tensors = *caches, metadata.indices, metadata.verified, metadata.mask
-    if path == "torch":
+    if backend == "torch":
         window, scale, is_gated = scoring
         queries = q[:, :, :: 1 + is_gated]
         queries = queries if scale is None else queries * (scale * q.shape[3] ** 0.5)

@@ -28,7 +28,7 @@ def needs_grad(*tensors: Tensor | None) -> bool:
 
 
 def resolve_backend(backend: Backend, *tensors: Tensor | None) -> ResolvedBackend:
-    """Name the path that serves these tensors; the activations come first, `None` is skipped.
+    """Name the back end that serves these tensors; the activations come first, `None` is skipped.
 
     "auto" means the device's kernels wherever they can run, and torch otherwise. "triton" and
     "cpu" raise a ValueError where they cannot. The CPU kernels are compiled when first chosen.
@@ -41,24 +41,24 @@ def resolve_backend(backend: Backend, *tensors: Tensor | None) -> ResolvedBacken
     if backend == "auto":
         if not given or not (given[0].is_cpu or given[0].is_cuda):
             return "torch"
-        path: ResolvedBackend = "cpu" if given[0].is_cpu else "triton"
-        if obstacle(path, given):
+        own: ResolvedBackend = "cpu" if given[0].is_cpu else "triton"
+        if obstacle(own, given):
             return "torch"
         # A trace can launch nothing, and compiling it for a GPU takes Triton anyway.
-        is_tried = path == "triton" and not torch.compiler.is_compiling()
-        return "torch" if is_tried and gpu_failure(given) else path
+        is_tried = own == "triton" and not torch.compiler.is_compiling()
+        return "torch" if is_tried and gpu_failure(given) else own
     if cause := obstacle(backend, given):
         raise ValueError(f"backend={backend!r} {cause}, or use backend='auto'")
     return backend
 
 
-def obstacle(path: ResolvedBackend, tensors: list[Tensor]) -> str | None:
-    """Say why a path's kernels cannot serve these tensors and what to do, or return None."""
+def obstacle(backend: ResolvedBackend, tensors: list[Tensor]) -> str | None:
+    """Say why a back end's kernels cannot serve these tensors and what to do, or return None."""
     if needs_grad(*tensors):
         return "has no gradients, and an input requires them: call it under torch.no_grad()"
     if any(t.dtype == torch.float64 for t in tensors):
         return "does not take float64: cast to float32, float16 or bfloat16"
-    return _cpu_obstacle(tensors) if path == "cpu" else _triton_obstacle(tensors)
+    return _cpu_obstacle(tensors) if backend == "cpu" else _triton_obstacle(tensors)
 
 
 def _triton_obstacle(tensors: list[Tensor]) -> str | None:

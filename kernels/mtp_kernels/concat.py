@@ -45,28 +45,28 @@ def norm_concat_linear(
     check_tensor("positions", positions, embeds.shape[:-1], embeds, (torch.int64, torch.int32))
 
     tensors = (embeds, hidden, embed_gain, hidden_gain, weight, weight_scale, positions)
-    path, norms = (
+    backend, norms = (
         resolve_backend(backend, *tensors),
         (Norm(embed_gain, eps), Norm(hidden_gain, eps)),
     )
-    return run(path, embeds, hidden, norms, Weight(weight, weight_scale), positions)
+    return run(backend, embeds, hidden, norms, Weight(weight, weight_scale), positions)
 
 
 def run(
-    path: ResolvedBackend,
+    backend: ResolvedBackend,
     embeds: Tensor,
     hidden: Tensor,
     norms: Sequence[Norm],
     weight: Weight,
     positions: Tensor | None,
 ) -> Tensor:
-    if path == "triton":
+    if backend == "triton":
         from mtp_kernels.triton_ops.concat import operation
 
         gains, eps = (norm.gain for norm in norms), norms[0].eps
         out: Tensor = operation(embeds, hidden, *gains, *weight.tensors[:2], positions, eps)
         return out
-    if path == "cpu":
+    if backend == "cpu":
         from mtp_kernels.cpu_ops import calls
 
         return calls.concat(embeds, hidden, norms, weight, positions)

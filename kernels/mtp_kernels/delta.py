@@ -97,7 +97,7 @@ class DeltaCache(NamedTuple):
 
 
 def run(
-    path: ResolvedBackend,
+    backend: ResolvedBackend,
     features: Tensor,
     rule: DeltaRule,
     cache: DeltaCache,
@@ -112,9 +112,9 @@ def run(
     the pass, and gains the pass's slots from `taps` before the second on, for which it must have
     room.
     """
-    if path == "torch":
+    if backend == "torch":
         return _reference(features, rule, cache, metadata)
-    if path == "cpu":
+    if backend == "cpu":
         from mtp_kernels.cpu_ops import calls
 
         return calls.delta(features, rule, cache, metadata)

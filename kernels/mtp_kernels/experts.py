@@ -91,10 +91,10 @@ class Experts(NamedTuple):
         )
 
 
-def route(path: ResolvedBackend, x: Tensor, norm: Norm, router: Router) -> Choice:
-    if path == "torch":
+def route(backend: ResolvedBackend, x: Tensor, norm: Norm, router: Router) -> Choice:
+    if backend == "torch":
         return _choose(router.weight.multiply(rms_norm(x, *norm).float()), router)
-    if path == "cpu":
+    if backend == "cpu":
         from mtp_kernels.cpu_ops import calls
 
         return calls.route(x, norm, router)
@@ -104,12 +104,17 @@ def route(path: ResolvedBackend, x: Tensor, norm: Norm, router: Router) -> Choic
 
 
 def run(
-    path: ResolvedBackend, stream: Tensor, x: Tensor, norm: Norm, experts: Experts, choice: Choice
+    backend: ResolvedBackend,
+    stream: Tensor,
+    x: Tensor,
+    norm: Norm,
+    experts: Experts,
+    choice: Choice,
 ) -> Tensor:
     """Return `stream` plus each chosen expert's SwiGLU MLP of the normed `x`, times its weight."""
-    if path == "torch":
+    if backend == "torch":
         return _reference(stream, rms_norm(x, *norm), experts, choice)
-    if path == "cpu":
+    if backend == "cpu":
         from mtp_kernels.cpu_ops import calls
 
         return calls.experts(stream, x, norm, experts, choice)

@@ -36,14 +36,14 @@ def norm_gate(
     check_tensor("values", values, (*x.shape[:-1], outputs), x)
     check_parameter("bias", bias, (outputs,), x)
 
-    path = resolve_backend(backend, x, gain, weight, weight_scale, bias, values)
-    return run(path, x, Norm(gain, eps), Weight(weight, weight_scale, bias), values)
+    backend = resolve_backend(backend, x, gain, weight, weight_scale, bias, values)
+    return run(backend, x, Norm(gain, eps), Weight(weight, weight_scale, bias), values)
 
 
-def run(path: ResolvedBackend, x: Tensor, norm: Norm, weight: Weight, values: Tensor) -> Tensor:
-    if path == "torch":
+def run(backend: ResolvedBackend, x: Tensor, norm: Norm, weight: Weight, values: Tensor) -> Tensor:
+    if backend == "torch":
         return values * weight.multiply(rms_norm(x, *norm)).sigmoid()
-    if path == "cpu":
+    if backend == "cpu":
         from mtp_kernels.cpu_ops import calls
 
         return calls.gate(x, norm, weight, values)

@@ -28,15 +28,15 @@ def norm_linear(
     outputs = check_weight(weight, weight_scale, x.shape[-1], x)
     check_parameter("bias", bias, (outputs,), x)
 
-    path = resolve_backend(backend, x, gain, weight, weight_scale, bias)
-    return run(path, x, Norm(gain, eps), Weight(weight, weight_scale, bias))
+    backend = resolve_backend(backend, x, gain, weight, weight_scale, bias)
+    return run(backend, x, Norm(gain, eps), Weight(weight, weight_scale, bias))
 
 
-def run(path: ResolvedBackend, x: Tensor, norm: Norm, weight: Weight) -> tuple[Tensor, Tensor]:
-    if path == "torch":
+def run(backend: ResolvedBackend, x: Tensor, norm: Norm, weight: Weight) -> tuple[Tensor, Tensor]:
+    if backend == "torch":
         normed = rms_norm(x, *norm)
         return normed, weight.multiply(normed)
-    if path == "cpu":
+    if backend == "cpu":
         from mtp_kernels.cpu_ops import calls
 
         return calls.linear(x, norm, weight)

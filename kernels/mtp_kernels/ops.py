@@ -79,12 +79,15 @@ class Ops(Protocol):
 
 class EagerOps:
     def __init__(
-        self, path: ResolvedBackend, dtype: torch.dtype, metadata: AttentionMetadata | None = None
+        self,
+        backend: ResolvedBackend,
+        dtype: torch.dtype,
+        metadata: AttentionMetadata | None = None,
     ) -> None:
-        self._path, self._dtype, self._metadata = path, dtype, metadata
+        self._backend, self._dtype, self._metadata = backend, dtype, metadata
 
     def embed(self, ids: Tensor, table: Tensor, scale: float = 1.0) -> Tensor:
-        if self._path == "triton" and isinstance(table, QuantizedTensor):
+        if self._backend == "triton" and isinstance(table, QuantizedTensor):
             from mtp_kernels.triton_ops.embedding import lookup
 
             embeds = lookup(table, ids)
@@ -102,53 +105,53 @@ class EagerOps:
         return x
 
     def linear(self, x: Tensor, norm: Norm, weight: Weight) -> tuple[Tensor, Tensor]:
-        return linear.run(self._path, x, norm, weight)
+        return linear.run(self._backend, x, norm, weight)
 
     def concat(
         self, embeds: Tensor, hidden: Tensor, norms: Sequence[Norm], weight: Weight, skips: bool
     ) -> Tensor:
         positions = self._placed().positions if skips else None
-        return concat.run(self._path, embeds, hidden, norms, weight, positions)
+        return concat.run(self._backend, embeds, hidden, norms, weight, positions)
 
     def qkv(
         self, x: Tensor, norm: Norm, weights: Sequence[Weight], rotation: Rotation, caches: Caches
     ) -> Tensor:
-        return qkv.run(self._path, x, norm, weights, rotation, caches, self._placed())
+        return qkv.run(self._backend, x, norm, weights, rotation, caches, self._placed())
 
     def attention(self, q: Tensor, caches: Caches, scoring: Scoring) -> Tensor:
-        return attention.run(self._path, q, caches, scoring, self._placed())
+        return attention.run(self._backend, q, caches, scoring, self._placed())
 
     def project(self, x: Tensor, norm: Norm, weights: Sequence[Weight]) -> Tensor:
-        if self._path == "triton":
+        if self._backend == "triton":
             from mtp_kernels.triton_ops.stack import products
 
             return products(x, norm, weights)
         return torch.cat([self.linear(x, norm, weight)[1] for weight in weights], -1)
 
     def delta(self, features: Tensor, rule: DeltaRule, cache: DeltaCache) -> Tensor:
-        return delta.run(self._path, features, rule, cache, self._placed())
+        return delta.run(self._backend, features, rule, cache, self._placed())
 
     def route(self, x: Tensor, norm: Norm, router: Router) -> Choice:
-        return experts.route(self._path, x, norm, router)
+        return experts.route(self._backend, x, norm, router)
 
     def experts(
         self, stream: Tensor, x: Tensor, norm: Norm, weights: Experts, choice: Choice
     ) -> Tensor:
-        return experts.run(self._path, stream, x, norm, weights, choice)
+        return experts.run(self._backend, stream, x, norm, weights, choice)
 
     def gate(self, x: Tensor, norm: Norm, weight: Weight, values: Tensor) -> Tensor:
-        return gate.run(self._path, x, norm, weight, values)
+        return gate.run(self._backend, x, norm, weight, values)
 
     def add(self, stream: Tensor, x: Tensor, weight: Weight) -> Tensor:
-        return residual.run(self._path, stream, x, weight)
+        return residual.run(self._backend, stream, x, weight)
 
     def swiglu(self, x: Tensor, norm: Norm, weights: Sequence[Weight]) -> Tensor:
-        return swiglu.run(self._path, x, norm, weights)
+        return swiglu.run(self._backend, x, norm, weights)
 
     def topk(
         self, x: Tensor, norm: Norm, weight: Weight, ranking: Ranking, noise: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        return topk.run(self._path, x, norm, weight, ranking, noise)
+        return topk.run(self._backend, x, norm, weight, ranking, noise)
 
     def call(self, function: Callable[[Tensor], Tensor], x: Tensor, outputs: int) -> Tensor:
         return function(x)

@@ -91,14 +91,14 @@ def norm_qkv_rope(
         (key_cache, value_cache),
     )
     others = weight_scale, query_gain, key_gain, positions, slots, cos_sin
-    path = resolve_backend(backend, x, gain, *matrices, *biases, *others, *caches)
+    backend = resolve_backend(backend, x, gain, *matrices, *biases, *others, *caches)
     weights = weights_of(matrices, biases, weight_scale, rows)
     metadata = AttentionMetadata(slots, positions, positions)
-    return run(path, x, Norm(gain, eps), weights, rotation, caches, metadata)
+    return run(backend, x, Norm(gain, eps), weights, rotation, caches, metadata)
 
 
 def run(
-    path: ResolvedBackend,
+    backend: ResolvedBackend,
     x: Tensor,
     norm: Norm,
     weights: Sequence[Weight],
@@ -107,9 +107,9 @@ def run(
     metadata: AttentionMetadata,
 ) -> Tensor:
     """`weights` are those of q, k and v."""
-    if path == "torch":
+    if backend == "torch":
         return _reference(x, norm, weights, rotation, caches, metadata)
-    if path == "cpu":
+    if backend == "cpu":
         from mtp_kernels.cpu_ops import calls
 
         return calls.qkv(x, norm, weights, rotation, caches, metadata)

@@ -25,14 +25,14 @@ def linear_residual(
     check_tensor("residual", residual, (*x.shape[:-1], outputs), x)
     check_parameter("bias", bias, (outputs,), x)
 
-    path = resolve_backend(backend, x, weight, weight_scale, bias, residual)
-    return run(path, residual, x, Weight(weight, weight_scale, bias))
+    backend = resolve_backend(backend, x, weight, weight_scale, bias, residual)
+    return run(backend, residual, x, Weight(weight, weight_scale, bias))
 
 
-def run(path: ResolvedBackend, residual: Tensor, x: Tensor, weight: Weight) -> Tensor:
-    if path == "torch":
+def run(backend: ResolvedBackend, residual: Tensor, x: Tensor, weight: Weight) -> Tensor:
+    if backend == "torch":
         return residual + weight.multiply(x)
-    if path == "cpu":
+    if backend == "cpu":
         from mtp_kernels.cpu_ops import calls
 
         return calls.add(residual, x, weight)

@@ -52,17 +52,17 @@ def norm_swiglu(
         width //= 2
     check_scale(weight_scale, weight, 2 * width)
 
-    path = resolve_backend(backend, x, gain, weight, up_weight, weight_scale, bias, up_bias)
+    backend = resolve_backend(backend, x, gain, weight, up_weight, weight_scale, bias, up_bias)
     weights = weights_of((weight, up_weight), (bias, up_bias), weight_scale, (width, width))
-    return run(path, x, Norm(gain, eps), weights)
+    return run(backend, x, Norm(gain, eps), weights)
 
 
-def run(path: ResolvedBackend, x: Tensor, norm: Norm, weights: Sequence[Weight]) -> Tensor:
+def run(backend: ResolvedBackend, x: Tensor, norm: Norm, weights: Sequence[Weight]) -> Tensor:
     """`weights` are the gate's and the up projection's."""
-    if path == "torch":
+    if backend == "torch":
         normed = rms_norm(x, *norm)
         return F.silu(weights[0].multiply(normed)) * weights[1].multiply(normed)
-    if path == "cpu":
+    if backend == "cpu":
         from mtp_kernels.cpu_ops import calls
 
         return calls.swiglu(x, norm, weights)

@@ -57,22 +57,22 @@ def norm_topk(
     if not 0 < temperature < math.inf:
         raise ValueError(f"temperature must be positive and finite, got {temperature}")
 
-    path = resolve_backend(backend, x, gain, weight, weight_scale, token_ids, noise)
+    backend = resolve_backend(backend, x, gain, weight, weight_scale, token_ids, noise)
     ranking = Ranking(k, logit_scale, logit_cap, temperature, token_ids)
-    return run(path, x, Norm(gain, eps), Weight(weight, weight_scale), ranking, noise)
+    return run(backend, x, Norm(gain, eps), Weight(weight, weight_scale), ranking, noise)
 
 
 def run(
-    path: ResolvedBackend,
+    backend: ResolvedBackend,
     x: Tensor,
     norm: Norm,
     weight: Weight,
     ranking: Ranking,
     noise: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if path == "torch":
+    if backend == "torch":
         return _reference(rms_norm(x, *norm), weight, ranking, noise)
-    if path == "cpu":
+    if backend == "cpu":
         from mtp_kernels.cpu_ops import calls
 
         return calls.topk(x, norm, weight, ranking, noise)

@@ -43,20 +43,20 @@ class Runner(Protocol):
 
 
 def runner_for(
-    path: ResolvedBackend,
+    backend: ResolvedBackend,
     dtype: torch.dtype,
     cache: KeyValueCache,
     weights: Iterable[Tensor | None],
 ) -> Runner:
     """The functions read that cache and those weights. A CPU computes in fp32, whatever `dtype`."""
-    return ProgramRunner(cache, weights) if path == "cpu" else EagerRunner(path, dtype)
+    return ProgramRunner(cache, weights) if backend == "cpu" else EagerRunner(backend, dtype)
 
 
 class EagerRunner:
     """What it runs can be captured as a CUDA graph."""
 
-    def __init__(self, path: ResolvedBackend, dtype: torch.dtype) -> None:
-        self._path, self.dtype = path, dtype
+    def __init__(self, backend: ResolvedBackend, dtype: torch.dtype) -> None:
+        self._backend, self.dtype = backend, dtype
 
     def run(
         self,
@@ -65,7 +65,7 @@ class EagerRunner:
         inputs: Tensors,
         metadata: AttentionMetadata | None = None,
     ) -> Tensors:
-        return function(EagerOps(self._path, self.dtype, metadata), *inputs)
+        return function(EagerOps(self._backend, self.dtype, metadata), *inputs)
 
 
 class _Recording(NamedTuple):

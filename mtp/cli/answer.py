@@ -13,6 +13,7 @@ from rich.console import Console
 from torch import Tensor
 from transformers import LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase
 
+from mtp.checkpoint.base import end_tokens
 from mtp.checkpoint.gguf_names import names_a_gguf
 from mtp.cli.models import Models
 from mtp.cli.options import drafting_options, generate_options
@@ -136,8 +137,7 @@ class Answer:
             self._options["stop_strings"] = arguments.stop
         self._grammar = None
         if schema is not None:
-            ends = base.generation_config.eos_token_id
-            ends = [ends] if isinstance(ends, int) else ends or []
+            ends = end_tokens(base)
             self._grammar = Grammar(tokenizer, schema, end_token_ids=ends)
             self._options["logits_processor"] = LogitsProcessorList([self._grammar])
             self._options["eos_token_id"] = ends or tokenizer.eos_token_id

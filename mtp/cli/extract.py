@@ -10,6 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mtp.checkpoint.base import end_tokens
 from mtp.cli.options import (
     Commands,
     add_checkpoint_options,
@@ -168,7 +169,6 @@ def _from_own_text(arguments: argparse.Namespace, config: "HeadConfig") -> "Draf
 
     tokens = arguments.tokens or _OWN_TOKENS
     print(f"The model is writing about {tokens:,} tokens to choose from.", file=sys.stderr)
-    ends = base.generation_config.eos_token_id if base.generation_config else None
-    ends = [tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
+    ends = [tokenizer.eos_token_id, *end_tokens(base)]
     always = [end for end in ends if isinstance(end, int) and end < len(output)]
     return likeliest(map(logits, own_text(base, tokenizer, tokens)), arguments.draft_vocab, always)

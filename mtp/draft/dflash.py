@@ -131,7 +131,7 @@ class DFlash(PublishedDraft):
             self.markov = Markov(reader.table(f"{name}1"), reader.weight(f"{name}2", rows))
 
     def proposer(self, batch: int, trusts_kernels: bool, capture: Capture | None) -> ModelProposer:
-        step = BlockStep(self.twin(), self.path(trusts_kernels), batch)
+        step = BlockStep(self.twin(), self.backend(trusts_kernels), batch)
         return BlockProposer(self.twin(), step, self.capture(trusts_kernels, capture))
 
 
@@ -142,8 +142,8 @@ class DSpark(DFlash):
 class BlockStep(Workspace):
     """The device's work. The cache holds the base's states, and a block lies past them."""
 
-    def __init__(self, draft: DFlash, path: ResolvedBackend, batch: int) -> None:
-        super().__init__(draft, path, batch, (draft.hidden_norm, draft.markov))
+    def __init__(self, draft: DFlash, backend: ResolvedBackend, batch: int) -> None:
+        super().__init__(draft, backend, batch, (draft.hidden_norm, draft.markov))
         self._draft, self._stored = draft, draft.stored
         self._offsets = offsets = torch.arange(self._stored.block_size, device=draft.device)
         causal = self._stored.causal

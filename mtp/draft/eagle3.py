@@ -88,7 +88,7 @@ class Eagle3(PublishedDraft):
         self.state_norms = [reader.norm(f"fc_norm.{n}") for n in range(self.stored.states)]
 
     def proposer(self, batch: int, trusts_kernels: bool, capture: Capture | None) -> StepProposer:
-        step = Eagle3Step(self.twin(), self.path(trusts_kernels), batch)
+        step = Eagle3Step(self.twin(), self.backend(trusts_kernels), batch)
         return StepProposer(step, self.capture(trusts_kernels, capture), self.token_ids)
 
 
@@ -107,8 +107,8 @@ class Eagle3Step(Workspace):
 
     layers, fits_a_graph = 1, True
 
-    def __init__(self, draft: Eagle3, path: ResolvedBackend, batch: int) -> None:
-        super().__init__(draft, path, batch, (draft.norms, draft.joined_norm, draft.state_norms))
+    def __init__(self, draft: Eagle3, backend: ResolvedBackend, batch: int) -> None:
+        super().__init__(draft, backend, batch, (draft.norms, draft.joined_norm, draft.state_norms))
         self._draft = draft
 
     def inputs(self, base_hidden: Tensor) -> Tensor:
@@ -145,7 +145,9 @@ class Eagle3Step(Workspace):
 
         inputs = (x,) if noise is None else (x, noise[:, None].expand(-1, x.shape[1], -1))
         picked = self.run(rank, (k, temperature, len(inputs)), inputs)
-        return Picks(self.outputs(x), *(map(torch.clone, picked) if self.path == "cpu" else picked))
+        return Picks(
+            self.outputs(x), *(map(torch.clone, picked) if self.backend == "cpu" else picked)
+        )
 
     def _layers(
         self, tokens: Tensor, hidden: Tensor, metadata: AttentionMetadata, only_stores: bool

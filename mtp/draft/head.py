@@ -20,7 +20,7 @@ class MtpDraft(DraftModel):
 
     def __init__(self, head: Head) -> None:
         self._head, self._weights = head, head.draft_weights()
-        self._path = backend_of(head)
+        self._backend = backend_of(head)
         self.acceptance = head.config.acceptance[0] if head.config.acceptance else None
 
     def weights(self) -> Hashable:
@@ -28,8 +28,8 @@ class MtpDraft(DraftModel):
 
     def proposer(self, batch: int, trusts_kernels: bool, capture: Capture | None) -> StepProposer:
         head = self._head
-        path = self._path if trusts_kernels or head.backend != "auto" else "torch"
-        step, device = FusedStep(self._weights, path, batch), head.output.device
+        backend = self._backend if trusts_kernels or head.backend != "auto" else "torch"
+        step, device = FusedStep(self._weights, backend, batch), head.output.device
         capture = (capture or capture_for(device)) if trusts_kernels else None
         return StepProposer(step, capture, self._weights.token_ids)
 

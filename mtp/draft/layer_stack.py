@@ -19,9 +19,9 @@ class LayerStack:
     """Where keys and values differ in size, the narrower are padded."""
 
     def __init__(
-        self, layer: "TransformersLayer", cache: KeyValueCache, path: ResolvedBackend
+        self, layer: "TransformersLayer", cache: KeyValueCache, backend: ResolvedBackend
     ) -> None:
-        self._layer, self._cache, self._path = layer, cache, path
+        self._layer, self._cache, self._backend = layer, cache, backend
 
     def forward(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -33,7 +33,7 @@ class LayerStack:
                 metadata.indices,
                 verified=metadata.verified,
                 mask=metadata.mask,
-                backend=self._path,
+                backend=self._backend,
             )
             return seen.view(queries.shape)[..., : v.shape[3]].to(v.dtype)
 

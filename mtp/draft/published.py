@@ -92,13 +92,14 @@ class PublishedDraft(DraftModel):
         backend: Backend,
         draft_vocab: int | None,
     ) -> None:
-        self.stored, self.source, self._backend = stored, stored.checkpoint.source, backend
+        self.stored, self.source = stored, stored.checkpoint.source
+        self._is_auto = backend == "auto"
         self.taps = stored.taps(base.config.get_text_config().num_hidden_layers)
         reader = TensorReader(stored, base)
         if cause := self._mismatch(base, reader.output.shape):
             raise CheckpointError(cause)
         self.dtype, self.device = reader.dtype, reader.device
-        self._path = resolve_backend(backend, reader.output.detach())
+        self._backend = resolve_backend(backend, reader.output.detach())
         rows, ids = self._tokens(reader, base, draft_vocab)
         self.token_ids = None if ids is None else ids.to(self.device)
         self.embeddings, self.final_norm = reader.embeddings, reader.norm("norm")
@@ -135,10 +136,10 @@ class PublishedDraft(DraftModel):
             )
 
     def describe(self) -> str:
-        return f"the {DESCRIPTIONS[self._path]} on {self.device}"
+        return f"the {DESCRIPTIONS[self._backend]} on {self.device}"
 
-    def path(self, trusts_kernels: bool) -> ResolvedBackend:
-        return self._path if trusts_kernels or self._backend != "auto" else "torch"
+    def backend(self, trusts_kernels: bool) -> ResolvedBackend:
+        return self._backend if trusts_kernels or not self._is_auto else "torch"
 
     def capture(self, trusts_kernels: bool, given: Capture | None) -> Capture | None:
         return (given or capture_for(self.device)) if trusts_kernels else None
@@ -174,15 +175,15 @@ class Workspace:
     """One proposer's cache of all the layers, and what runs them."""
 
     def __init__(
-        self, draft: PublishedDraft, path: ResolvedBackend, batch: int, weights: object
+        self, draft: PublishedDraft, backend: ResolvedBackend, batch: int, weights: object
     ) -> None:
         """`weights` are nested tuples of what its kind adds to those of all kinds."""
-        self.path, stored = path, draft.stored
-        self.dtype = torch.float32 if path == "cpu" else draft.dtype
+        self.backend, stored = backend, draft.stored
+        self.dtype = torch.float32 if backend == "cpu" else draft.dtype
         like = torch.empty(0, dtype=self.dtype, device=draft.device)
         self.cache = KeyValueCache(stored.layers, batch, stored.kv_heads, stored.rope, like)
         shared = draft.embeddings, draft.fc, draft.blocks, draft.final_norm, draft.output
-        self.run = runner_for(path, self.dtype, self.cache, tensors_of((shared, weights))).run
+        self.run = runner_for(backend, self.dtype, self.cache, tensors_of((shared, weights))).run
         self._tapped = len(draft.taps) * stored.base_hidden
 
     def reserve(self, slots: int, rows: int = 0) -> None:
@@ -193,7 +194,7 @@ class Workspace:
         return {0: self.cache.entries[:, :, row]}
 
     def attention(self, layer: int, batch: int) -> CacheAttention:
-        return CacheAttention(self.cache, layer, slice(None if self.path == "cpu" else batch))
+        return CacheAttention(self.cache, layer, slice(None if self.backend == "cpu" else batch))
 
     def tapped(self, states: Tensor) -> Tensor:
         """Leave out the final state, which follows those."""

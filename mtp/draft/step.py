@@ -99,18 +99,20 @@ def describe_step(head: Head) -> str:
 class FusedStep:
     """On the fused operations. Only a block with latent attention is transformers'."""
 
-    def __init__(self, weights: DraftWeights, path: ResolvedBackend, batch: int) -> None:
-        self._weights, self._config, self._path = weights, weights.config, path
-        dtype = torch.float32 if path == "cpu" else weights.dtype
+    def __init__(self, weights: DraftWeights, backend: ResolvedBackend, batch: int) -> None:
+        self._weights, self._config, self._backend = weights, weights.config, backend
+        dtype = torch.float32 if backend == "cpu" else weights.dtype
         like, (kv_heads, size) = weights.embeddings.new_empty(0, dtype=dtype), weights.cache_shape
         self._caches = [
             KeyValueCache(1, batch, kv_heads, weights.rope, like, size) for _ in weights.layers
         ]
-        self._runners = [runner_for(path, dtype, one, weights.tensors()) for one in self._caches]
+        self._runners = [runner_for(backend, dtype, one, weights.tensors()) for one in self._caches]
         self._final_norm = Norm(weights.final_gain, self._config.rms_norm_eps)
         self.layers, self.cache = len(weights.layers), self._caches[0]
         block = weights.layers[0].block
-        self.fits_a_graph = isinstance(block, BlockWeights) and not (block.moe and path == "torch")
+        self.fits_a_graph = isinstance(block, BlockWeights) and not (
+            block.moe and backend == "torch"
+        )
 
     def reserve(self, slots: int, rows: int = 0) -> None:
         for cache in self._caches:
@@ -145,7 +147,7 @@ class FusedStep:
 
         inputs = (x,) if noise is None else (x, noise[:, None].expand(-1, x.shape[1], -1))
         picked = self._runners[0].run(rank, (k, temperature, len(inputs)), inputs)
-        return Picks(*(map(torch.clone, picked) if self._path == "cpu" else picked))
+        return Picks(*(map(torch.clone, picked) if self._backend == "cpu" else picked))
 
     def _run(
         self,
@@ -156,7 +158,7 @@ class FusedStep:
         only_stores: bool,
     ) -> Tensor:
         config, layer, cache = self._config, self._weights.layers[index], self._caches[index]
-        rows = slice(None if self._path == "cpu" else len(tokens))
+        rows = slice(None if self._backend == "cpu" else len(tokens))
 
         def step(ops: Ops, tokens: Tensor, hidden: Tensor) -> Tensors:
             embeds = ops.embed(tokens, self._weights.embeddings, config.embedding_scale)
@@ -174,7 +176,7 @@ class FusedStep:
         (x,) = self._runners[index].run(step, only_stores, inputs, metadata)
         if isinstance(layer.block, BlockWeights):
             return x
-        stack = LayerStack(layer.block, cache, self._path)
+        stack = LayerStack(layer.block, cache, self._backend)
         if only_stores:
             stack.store(x, metadata)
         return x if only_stores else stack.forward(x, metadata)

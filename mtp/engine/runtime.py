@@ -52,13 +52,13 @@ class Runtime:
 
     def __init__(
         self,
-        path: ResolvedBackend | None = None,
+        backend: ResolvedBackend | None = None,
         capture: Capture | None = None,
         takes_bf16: bool = False,
         is_thorough: bool = False,
     ) -> None:
         """The arguments are those of `Targets`."""
-        self.targets, self.capture = Targets(path, capture, takes_bf16, is_thorough), capture
+        self.targets, self.capture = Targets(backend, capture, takes_bf16, is_thorough), capture
         self._with_heads: WeakKeyDictionary[AnyHead, Statistics] = WeakKeyDictionary()
         self._headless = Statistics()
         self._conversations: WeakKeyDictionary[Cache, PrefixCache] = WeakKeyDictionary()

@@ -48,8 +48,8 @@ class QuantizedExperts(nn.Module):
             hidden_states.to(down.data.dtype),
             Experts.of(self.num_experts, (*gate_up,), down),
         )
-        path, choice = (
+        backend, choice = (
             resolve_backend("auto", x, down.data),
             Choice(top_k_index, top_k_weights.float()),
         )
-        return experts.run(path, torch.zeros_like(x), x, Norm(), weights, choice)
+        return experts.run(backend, torch.zeros_like(x), x, Norm(), weights, choice)

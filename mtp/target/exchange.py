@@ -46,7 +46,7 @@ class Exchange(NamedTuple):
                 inputs = theirs.conv_states[0][row, :, -mixer.rule.taps :].T.to(device)
                 self._write(recurrent.log[index, row], (places, channels), inputs)
 
-    def give(self, cache: Cache, count: int, path: ResolvedBackend) -> None:
+    def give(self, cache: Cache, count: int, backend: ResolvedBackend) -> None:
         """Append each row's last `count` positions."""
         prompt, device, dtype = (
             self.prompt,
@@ -62,7 +62,7 @@ class Exchange(NamedTuple):
         if (recurrent := self.recurrent) is None:
             return
         ends = slots[:, -1:] + 1
-        self._settle(recurrent, ends, path)
+        self._settle(recurrent, ends, backend)
         for index, (number, mixer) in enumerate(self.weights.deltas.items()):
             rule, own = mixer.rule, recurrent.layer(index, slice(len(slots)))
             recent = ends + torch.arange(-rule.taps, 0, device=device)
@@ -74,13 +74,13 @@ class Exchange(NamedTuple):
             load_states(cache.layers, states, mask.shape[1])
 
     @torch.inference_mode()
-    def _settle(self, recurrent: RecurrentCache, ends: Tensor, path: ResolvedBackend) -> None:
+    def _settle(self, recurrent: RecurrentCache, ends: Tensor, backend: ResolvedBackend) -> None:
         """Bring the states up to the texts' `ends` [batch, 1], by a pass over a token of zeros."""
         spans = [recurrent.advance(row, end, end + 1) for row, (end,) in enumerate(ends.tolist())]
         metadata = AttentionMetadata(ends, ends, ends, spans=ends.new_tensor(spans))
         for index, mixer in enumerate(self.weights.deltas.values()):
             own = recurrent.layer(index, slice(len(ends)))
-            delta.run(path, torch.zeros_like(own.log[:, :1]), mixer.rule, own, metadata)
+            delta.run(backend, torch.zeros_like(own.log[:, :1]), mixer.rule, own, metadata)
 
     def _write(self, ours: Tensor, index: tuple[Tensor | slice, ...], theirs: Tensor) -> None:
         if theirs.dtype != ours.dtype and self.prompt.prefixes and all(self.prompt.prefixes):

@@ -73,15 +73,15 @@ class FusedTarget:
     def __init__(
         self,
         weights: BaseWeights,
-        path: ResolvedBackend,
+        backend: ResolvedBackend,
         workspace: Workspace,
         taps: tuple[int, ...] = (),
     ) -> None:
-        self.weights, self.workspace, self._path = weights, workspace, path
+        self.weights, self.workspace, self._backend = weights, workspace, backend
         self._cache, self._graphs = workspace.cache, workspace.graphs
         self._recurrent, self._taps = workspace.recurrent, taps
-        self.skips_padding = path == "cpu" and self._graphs is None
-        shared = path, weights.embeddings.dtype, self._cache
+        self.skips_padding = backend == "cpu" and self._graphs is None
+        shared = backend, weights.embeddings.dtype, self._cache
         self._runner = (
             ProgramRunner(self._cache, weights.tensors, pads=False)
             if self.skips_padding
@@ -201,7 +201,7 @@ class FusedTarget:
         return replace(saved, checkpoints=checkpoints)
 
     def append_to(self, cache: Cache, count: int) -> None:
-        self._exchange.give(cache, count, self._path)
+        self._exchange.give(cache, count, self._backend)
 
     def _entries(self, row: int) -> CacheEntries:
         return {"all": self._cache.entries[:, :, row]}
@@ -272,7 +272,7 @@ class FusedTarget:
         """The `given` rows need only their states."""
         counts = {row: len(part) for row, part in parts.items()}
         # A CPU's program is recorded for the cache from its first row on.
-        rows = range(0 if self._path == "cpu" else min(parts), max(parts) + 1)
+        rows = range(0 if self._backend == "cpu" else min(parts), max(parts) + 1)
         table = self._table(parts, rows, max(counts.values()), width)
         embeds = None if are_ids else self._next_embeds(counts, rows)
         x = self._layers(table.to(self._device, non_blocking=True), rows.start, embeds)
@@ -340,7 +340,7 @@ class FusedTarget:
         ids, slots, positions, indices, verified = table[..., :_SPAN].unbind(2)
         mask = table[..., _COLUMNS:].bool() if table.shape[2] > _COLUMNS else None
         lengths = None if mask is None else verified[:, 0]
-        rows = slice(first_row, None if self._path == "cpu" else first_row + len(table))
+        rows = slice(first_row, None if self._backend == "cpu" else first_row + len(table))
 
         def blocks(ops: Ops, x: Tensor) -> Tensors:
             weights, mixers, tapped = self.weights, self._mixers(rows), {}

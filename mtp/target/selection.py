@@ -31,7 +31,7 @@ _TEXTS = 4
 
 class _Fusion(NamedTuple):
     weights: BaseWeights
-    path: ResolvedBackend
+    backend: ResolvedBackend
     identity: Hashable  # Graphs stay valid for as long as this is the same.
 
 
@@ -40,7 +40,7 @@ class Targets:
 
     def __init__(
         self,
-        path: ResolvedBackend | None = None,
+        backend: ResolvedBackend | None = None,
         capture: Capture | None = None,
         takes_bf16: bool = False,
         is_thorough: bool = False,
@@ -50,7 +50,7 @@ class Targets:
         `takes_bf16` is for text that needn't equal fp32's: see `Weight`. If it `is_thorough`,
         a CPU's first use is checked as a GPU's is.
         """
-        self._path, self._capture, self._takes_bf16 = path, capture, takes_bf16
+        self._backend, self._capture, self._takes_bf16 = backend, capture, takes_bf16
         self._is_thorough = is_thorough
         self._failures: dict[Hashable, str | None] = {}
         self._gains: Gains = {}
@@ -103,7 +103,7 @@ class Targets:
         key = (fusion.identity, batch, tuple(rope.frequencies.tolist()), rope.scale, taps)
         capture = self._capture or capture_for(base.device)
         workspace = self._graphs.take(key) or _workspace(key, fusion, rope, batch, capture)
-        return FusedTarget(fusion.weights, fusion.path, workspace, taps), ""
+        return FusedTarget(fusion.weights, fusion.backend, workspace, taps), ""
 
     def close(self, target: Target) -> None:
         """Keep the graphs of a target that has ended well, for the next."""
@@ -120,13 +120,17 @@ class Targets:
             raise NotFusableError("autocast changes the base's arithmetic; generate outside it")
         if min(weights.windows) < 2:
             raise NotFusableError("the base's window holds only one token")
-        path = self._path or ("cpu" if device.type == "cpu" else "triton")
-        if path != "torch" and (cause := obstacle(path, [weights.embeddings])):
+        backend = self._backend or ("cpu" if device.type == "cpu" else "triton")
+        if backend != "torch" and (cause := obstacle(backend, [weights.embeddings])):
             raise NotFusableError(f"it {cause}")
-        if device.type == "cuda" and path == "triton" and (cause := gpu_failure(weights.tensors)):
+        if (
+            device.type == "cuda"
+            and backend == "triton"
+            and (cause := gpu_failure(weights.tensors))
+        ):
             raise NotFusableError(f"Triton can't run: {cause}")
         kind, addresses = weights.describe()
-        fusion = _Fusion(weights, path, (kind, addresses))
+        fusion = _Fusion(weights, backend, (kind, addresses))
         if kind not in self._failures:
             try:
                 self._failures[kind] = self._check(base, fusion)
@@ -158,7 +162,7 @@ class Targets:
             capture, rope = self._capture or capture_for(base.device), fusion.weights.rope(0)
             capture = capture and unforgiving(capture)
             workspace = _workspace(None, fusion, rope, shape.batch, capture, shape.granule)
-            return FusedTarget(fusion.weights, fusion.path, workspace)
+            return FusedTarget(fusion.weights, fusion.backend, workspace)
 
         for text in range(texts):
             trial = Trial.at_once(base, text, shape)
@@ -177,8 +181,8 @@ def _workspace(
     granule: int = GRANULE,
 ) -> Workspace:
     weights, like = fusion.weights, fusion.weights.embeddings.new_empty(0)
-    activations = like.float() if fusion.path == "cpu" else like
-    if fusion.path == "cpu":
+    activations = like.float() if fusion.backend == "cpu" else like
+    if fusion.backend == "cpu":
         from mtp_kernels.cpu_ops.processor import CONVERTS_FP16  # A GPU machine may lack Numba.
 
         # In fp32, a few thousand tokens would outweigh a quantised model itself.

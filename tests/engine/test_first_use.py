@@ -21,8 +21,8 @@ PROMPT, OPTIONS = tiny.random_ids(1, 9), {"max_new_tokens": 12}
 KINDS = ["mtp", "eagle3", "dflash", "dspark"]
 
 
-def as_on_a_gpu(path=None, capture=tiny.replaying_capture):
-    return Runtime(path, capture, is_thorough=True)
+def as_on_a_gpu(backend=None, capture=tiny.replaying_capture):
+    return Runtime(backend, capture, is_thorough=True)
 
 
 def pair(kind, folder, backend="auto"):
@@ -50,8 +50,8 @@ def test_a_sound_base_passes_at_every_size(family):
 
 @pytest.mark.parametrize("width", [1, 2, 32, 64])
 def test_a_fault_at_one_width_is_found(width, monkeypatch):
-    def run(path, x, norm, weight, stock=linear.run):
-        normed, logits = stock(path, x, norm, weight)
+    def run(backend, x, norm, weight, stock=linear.run):
+        normed, logits = stock(backend, x, norm, weight)
         is_hit = norm.gain is not None and x.shape[1] == width
         return normed, torch.cat([logits[:, :-1], -logits[:, -1:]], 1) if is_hit else logits
 
@@ -72,9 +72,9 @@ def test_a_sound_drafter_passes(kind, tmp_path):
     [("mtp", "wide"), ("mtp", "noise"), ("eagle3", "nan"), ("dflash", "wide"), ("dspark", "raise")],
 )
 def test_a_drafters_faulty_kernel_is_replaced(kind, fault, tmp_path, monkeypatch):
-    def run(path, x, norm, weight, ranking, noise, stock=topk.run):
+    def run(backend, x, norm, weight, ranking, noise, stock=topk.run):
         normed, tokens, chances = stock("torch", x, norm, weight, ranking, noise)
-        if path == "torch":
+        if backend == "torch":
             return normed, tokens, chances
         if fault == "raise":
             raise RuntimeError("out of shared memory")
@@ -97,8 +97,8 @@ def test_a_drafters_faulty_kernel_is_replaced(kind, fault, tmp_path, monkeypatch
     assert stats.accepted[0] == sound.accepted[0]
 
 
-def eager_runner(path, dtype, *_):
-    return EagerRunner(path, dtype)
+def eager_runner(backend, dtype, *_):
+    return EagerRunner(backend, dtype)
 
 
 def capture_failing_after(count):
