@@ -10,6 +10,7 @@ import transformers
 from huggingface_hub.utils.tqdm import enable_progress_bars
 from transformers import PreTrainedModel
 
+from mtp.draft.loading import expecting_a_model
 from mtp.engine.runtime import runtime_for
 from mtp.generation.narrow import load_narrow
 from mtp.model.linear import format_shares, is_quantized
@@ -29,7 +30,8 @@ _OVERRIDDEN = (
 
 class Models:
     def __init__(self, spec: ModelSpec, may_be_narrow: bool = True) -> None:
-        self.spec, narrow = spec, load_narrow(spec) if may_be_narrow else None
+        with expecting_a_model(spec):
+            self.spec, narrow = spec, load_narrow(spec) if may_be_narrow else None
         self.is_narrow = narrow is not None
         self.ours, self.tokenizer = _for_commands(narrow) if narrow else load_base(spec)
         # The method whose text ours should be. A quantised model's own forward has transformers'
@@ -70,7 +72,8 @@ def prepare(arguments: argparse.Namespace) -> ModelSpec:
 
 
 def load_base(spec: ModelSpec) -> Loaded:
-    return _for_commands(load_model(spec))
+    with expecting_a_model(spec):
+        return _for_commands(load_model(spec))
 
 
 def refuse_quantized(spec: ModelSpec, command: str, remedy: str) -> None:

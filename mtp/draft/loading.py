@@ -1,7 +1,8 @@
 """`mtp.load_head`: telling which kind of drafter a source holds, and loading it."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Unpack
@@ -114,6 +115,20 @@ def require_mtp_head(source: Source, revision: str | None, command: str) -> None
         )
 
 
+@contextmanager
+def expecting_a_model(spec: ModelSpec) -> Iterator[None]:
+    """If loading it fails because it is a published drafter, say that."""
+    try:
+        yield
+    except ValueError as error:
+        if stored := published_drafter(spec.source, spec.revision, **spec.hub):
+            raise CheckpointError(
+                f"{spec.source} is a drafter of the kind {stored.kind!r}, and no whole model; give "
+                "it to --head, and the model that it was made for as MODEL"
+            ) from error
+        raise
+
+
 @dataclass(frozen=True)
 class Loader:
     """The arguments of `load_head`, for any base."""
@@ -143,6 +158,11 @@ class Loader:
         if source is not None and (stored := published_drafter(source, self.revision, **self.hub)):
             self._refuse(stored.checkpoint.source, stored.kind, "convention")
             return self._following(stored.load(base, self.backend, self.draft_vocab))
+        shape = Shape.of(base)
+        if source is not None and shape.has_experts:
+            model = StoredModel.find(self._spec(source))
+            if model and not model.shape.has_experts:  # Its head may have the right width.
+                return self._smaller(model, base)
         try:
             return mtp_heads.load_head(
                 base,
@@ -155,10 +175,13 @@ class Loader:
             )
         except CheckpointError as error:
             model = None if source is None else StoredModel.find(self._spec(source))
-            if model is None or _stands_for_its_head(model, Shape.of(base), error):
+            if model is None or _stands_for_its_head(model, shape, error):
                 if not isinstance(error, BundledDrafterError):
                     raise
                 return replace(self, source=error.folder, revision=None, hub={})(base)
+        return self._smaller(model, base)
+
+    def _smaller(self, model: StoredModel, base: PreTrainedModel) -> DraftModel:
         self._refuse(model.spec.source, model.kind, "convention", "draft_vocab", "backend")
         return self._following(model.load(base))
 
@@ -184,5 +207,7 @@ def _stands_for_its_head(model: StoredModel, base: Shape, fault: CheckpointError
     """Say whether a model was named for its head, whose `fault` is then the thing to report."""
     if model.shape == base:
         return True
+    if base.has_experts and not model.shape.has_experts:  # a dense sibling, however wide
+        return False
     # A head of another width can't be the base's, whatever else is wrong with it.
     return model.shape.hidden in (None, base.hidden) and not isinstance(fault, NoHeadError)

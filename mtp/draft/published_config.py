@@ -172,7 +172,7 @@ class PublishedDrafter(StoredDrafter):
         return {
             "form": "speculators" if self.is_nested else "flat",
             "base_model": verifier.get("name_or_path"),
-            "base_states": list(taps) or None,
+            "base_states": list(taps) or "2, L/2 and L - 3, of L layers",
             "layers": self.layers,
             "hidden_size": self.hidden,
             "vocab_size": self.vocabulary,

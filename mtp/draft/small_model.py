@@ -1,5 +1,6 @@
 """Drafting with a smaller model that has the base's tokens. It runs as a second target."""
 
+import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -85,6 +86,11 @@ class SmallModelProposer(ModelProposer):
         self._ranking, settled = sampling, {}
         for number, text in rows.items():
             if len(text.tokens) > self._context:
+                warnings.warn(
+                    f"The smaller model reads only {self._context:,} tokens, and doesn't draft "
+                    "for a longer text. The text is unaffected.",
+                    stacklevel=1,
+                )
                 continue
             certain = len(text.tokens) - 1 - text.guide.revocable
             if number not in self._rows and certain > 0:

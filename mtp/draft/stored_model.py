@@ -3,6 +3,7 @@
 import copy
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -31,7 +32,7 @@ from mtp.target.prompts import PromptBatch
 from mtp.target.runner import input_device
 from mtp.target.selection import Targets
 
-_SHAPE_KEYS = "num_hidden_layers", "hidden_size"
+_EXPERT_KEYS = "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"
 
 
 class Shape(NamedTuple):
@@ -39,11 +40,17 @@ class Shape(NamedTuple):
 
     layers: int | None
     hidden: int | None
+    has_experts: bool
+
+    @classmethod
+    def read(cls, setting: Callable[[str], Any]) -> Self:
+        has_experts = any(map(setting, _EXPERT_KEYS))
+        return cls(setting("num_hidden_layers"), setting("hidden_size"), has_experts)
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> Self:
         config = model.config.get_text_config()
-        return cls(*(getattr(config, key, None) for key in _SHAPE_KEYS))
+        return cls.read(lambda key: getattr(config, key, None))
 
 
 class Size(NamedTuple):
@@ -97,7 +104,7 @@ class StoredModel:
 
     @property
     def shape(self) -> Shape:
-        return Shape(*map(self.settings.get, _SHAPE_KEYS))
+        return Shape.read(self.settings.get)
 
     @cached_property
     def size(self) -> Size:
@@ -123,7 +130,7 @@ class StoredModel:
 
     def check_drafter(self, drafter: StoredDrafter) -> None:
         """As a base. If the config has other names for its sizes, only loading tells."""
-        (layers, hidden), vocabulary = self.shape, self.settings.get("vocab_size")
+        (layers, hidden, _), vocabulary = self.shape, self.settings.get("vocab_size")
         if (
             layers
             and hidden

@@ -139,7 +139,10 @@ def checked_drafting(
             "num_draft_tokens asks for a chain and tree_size for a tree; give only one"
         )
     if not isinstance(head, AnyHead | None):
-        raise TypeError(f"head must come from mtp.load_head, or be None, got {type(head).__name__}")
+        hint = "; of the pair that mtp.load returns, give it the first" * isinstance(head, tuple)
+        raise TypeError(
+            f"head must come from mtp.load_head, or be None, got {type(head).__name__}{hint}"
+        )
     size = next((count for count in (chain, tree) if count != "auto"), None)
     return Drafting(head, size, branches=chain == "auto", lookup=lookup and size != 0)
 

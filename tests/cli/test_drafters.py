@@ -132,3 +132,8 @@ def test_commands_for_mtp_heads_refuse_other_kinds(run, tmp_path, words):
     notes = run(*words.split(), "--out", tmp_path / "out", status=1).err
     assert "'DFlash', and mtp" in notes
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("method", PUBLISHED)
+def test_a_drafter_in_the_models_place_is_told_where_it_goes(run, method):
+    assert "give it to --head" in run("generate", method, "Hi", *SHORT, status=1).err

@@ -10,8 +10,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import mtp
 from mtp.checkpoint.layout import NoHeadError
+from mtp.draft.loading import find_drafter
 from mtp.draft.small_model import SmallModel
 from mtp.model.linear import format_shares
+from mtp.model.spec import ModelSpec
 from tests import drafters, tiny
 from tests.gguf_files import write_gguf
 from tests.siblings import save, siblings
@@ -141,3 +143,15 @@ def test_a_model_that_no_target_runs_is_refused(folders):
 def test_settings_of_other_kinds_are_refused(folders, setting):
     with pytest.raises(ValueError, match=f"{next(iter(setting))} doesn't apply"):
         mtp.load_head(load(folders / "large"), folders / "small", **setting)
+
+
+def test_a_dense_model_drafts_whole_for_a_mixture_of_its_width_and_depth(tmp_path):
+    tiny.save_ernie(dense := tmp_path / "dense")  # Its head would fit.
+    tiny.byte_tokenizer().save_pretrained(dense)
+    sizes = AutoConfig.from_pretrained(dense).to_dict()
+    sizes = {name: sizes[name] for name in ("vocab_size", "hidden_size", "num_hidden_layers")}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = AutoConfig.for_model("mixtral", intermediate_size=512, **sizes, **heads)
+    mixture = save(AutoModelForCausalLM.from_config(config), tmp_path / "mixture")
+    assert isinstance(mtp.load_head(load(mixture), dense), SmallModel)
+    assert find_drafter(ModelSpec(str(mixture)), dense).kind == "smaller model"

@@ -108,8 +108,9 @@ def test_a_servers_rows_come_and_go_and_a_next_turn_reads_only_what_is_new(
 
 def test_past_its_own_context_it_leaves_the_base_alone():
     base, small = (tiny.guessable_model("gpt2", max_position_embeddings=n)[0] for n in (64, 16))
-    out = mtp.generate(
-        base, SmallModel(small, tiny.VOCAB), tiny.random_ids(1, 9), 4, max_new_tokens=30
-    )
+    with pytest.warns(UserWarning, match="reads only 16 tokens"):
+        out = mtp.generate(
+            base, SmallModel(small, tiny.VOCAB), tiny.random_ids(1, 9), 4, max_new_tokens=30
+        )
     assert torch.equal(out.sequences, base.generate(tiny.random_ids(1, 9), max_new_tokens=30))
     assert out.stats.drafted_by_source["head"] > 0

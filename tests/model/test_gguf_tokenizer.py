@@ -133,3 +133,19 @@ def test_end_tokens(tmp_path):
     assert settings.eos_token_id == [2, 3, 260]
     assert (settings.bos_token_id, settings.pad_token_id) == (1, 0)
     assert tokenizer.encode("<|im_end|>") == [260]
+
+
+def test_a_large_vocabulary_sends_no_name_to_the_hub(read, monkeypatch):
+    """Past 100,000 tokens, transformers looks up any name that it is given, to mend Mistral's."""
+    names = []
+
+    def note(tokenizer, name, **_):
+        names.append(name)
+        return tokenizer
+
+    monkeypatch.setattr(TokenizersBackend, "_patch_mistral_regex", staticmethod(note))
+    tokens = ["a", "b", "ab", *map(str, range(100_000))]
+    tokenizer = read(tokens=tokens, token_type=[NORMAL] * len(tokens), merges=["a b"])
+    assert tokenizer.encode("ab", add_special_tokens=False) == [2]
+    assert tokenizer.name_or_path
+    assert names == [None]

@@ -27,7 +27,7 @@ def read_tokenizer(file: GgufFile, name: str) -> PreTrainedTokenizerBase:
             if kind in (UNKNOWN, CONTROL, USER_DEFINED)
         ]
     )
-    return TokenizersBackend(
+    tokenizer = TokenizersBackend(
         tokenizer_object=core,
         bos_token=vocabulary.token_of("bos"),
         eos_token=vocabulary.token_of("eos"),
@@ -37,8 +37,10 @@ def read_tokenizer(file: GgufFile, name: str) -> PreTrainedTokenizerBase:
         add_eos_token=file.get("tokenizer.ggml.add_eos_token", bool, False),
         chat_template=_chat_template(file),
         model_max_length=file.get(".context_length", int),
-        name_or_path=name,
     )
+    # Given that name at once, transformers would ask the hub about it if there are many tokens.
+    tokenizer.name_or_path = name
+    return tokenizer
 
 
 def _byte_level(file: GgufFile, vocabulary: Vocabulary) -> tuple[Tokenizer, bool]:
