@@ -63,6 +63,7 @@ def test_drafts_match_the_reference(tmp_path, backend, convention, layers):
     follow_ragged_texts(mtp.Drafter(head), tensors, layers=layers, legacy=convention != "ernie")
 
 
+@pytest.mark.slow
 def test_triton_drafts_match_the_reference(tmp_path, triton_device):
     """On a GPU, this also goes through real CUDA graphs."""
     base, _, tensors = tiny.ernie_with_head(tmp_path)

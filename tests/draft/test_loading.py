@@ -14,7 +14,7 @@ from mtp.draft.loading import find_drafter
 from mtp.draft.small_model import SmallModel
 from mtp.model.linear import format_shares
 from mtp.model.spec import ModelSpec
-from tests import drafters, tiny
+from tests import drafters, families, tiny
 from tests.gguf_files import write_gguf
 from tests.siblings import save, siblings
 
@@ -146,7 +146,7 @@ def test_settings_of_other_kinds_are_refused(folders, setting):
 
 
 def test_a_dense_model_drafts_whole_for_a_mixture_of_its_width_and_depth(tmp_path):
-    tiny.save_ernie(dense := tmp_path / "dense")  # Its head would fit.
+    families.save(dense := tmp_path / "dense", "Qwen3.5", recurrent=False)  # Its head would fit.
     tiny.byte_tokenizer().save_pretrained(dense)
     sizes = AutoConfig.from_pretrained(dense).to_dict()
     sizes = {name: sizes[name] for name in ("vocab_size", "hidden_size", "num_hidden_layers")}

@@ -128,6 +128,7 @@ def test_the_example_loop_reaches_the_same_tokens_per_pass(pair):
     assert tokens_per_pass == out.stats.tokens_per_pass > 1.3
 
 
+@pytest.mark.slow
 def test_runs_through_the_triton_kernels(tmp_path, triton_device):
     pair = tiny.guessable_model()
     base, prompt = pair[0].to(triton_device), PROMPT.to(triton_device)
