@@ -10,7 +10,6 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mtp.checkpoint.base import end_tokens
 from mtp.cli.options import (
     Commands,
     add_checkpoint_options,
@@ -143,7 +142,7 @@ def _count(
 def _from_own_text(arguments: argparse.Namespace, config: "HeadConfig") -> "DraftVocab":
     import torch
 
-    from mtp.checkpoint.base import shared_matrices
+    from mtp.checkpoint.base import end_tokens, shared_matrices
     from mtp.checkpoint.files import Checkpoint
     from mtp.checkpoint.gguf.source import find_gguf
     from mtp.checkpoint.settings import folder_config

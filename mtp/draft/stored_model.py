@@ -91,7 +91,8 @@ class StoredModel:
                 return None if stored._gguf.has_only_head else stored
             whole = spec.checkpoints()[1]
             has_layers = layer_numbers(whole.listed.keys() - head_tensors(whole.listed).keys())
-            return cls(spec, whole) if has_layers and whole.config else None
+            is_eagle = "fc.weight" in whole.listed  # It has layers, which read a base's states.
+            return cls(spec, whole) if has_layers and whole.config and not is_eagle else None
         except (OSError, ValueError):  # Looking for a head there has met the same fault.
             return None
 
