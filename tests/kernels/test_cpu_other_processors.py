@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,6 +20,8 @@ from mtp_kernels.cpu_ops.emitting import I64, Prefetcher
 from mtp_kernels.cpu_ops.int8_rows import BLOCK_UNIT, CHUNK_UNIT, emit_rounding
 from mtp_kernels.cpu_ops.integer_dots import dots_for
 from mtp_kernels.cpu_ops.integer_product import IntegerProduct
+from mtp_kernels.cpu_ops.processor import arm_features
+from mtp_kernels.cpu_ops.tiles import product
 
 ROWS, INPUTS = 2, 256
 AVX2 = "x86_64-linux-gnu", "+avx2,+fma,+f16c", "vpmaddubsw"
@@ -96,3 +99,17 @@ def test_with_that_instruction_emulated_the_product_is_right(features, name):
     tile(*(tensor.data_ptr() for tensor in tensors))
     expected = x.double() @ exact_values(codes, format).T
     assert (tensors[-1] - expected).norm() < 2e-6 * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("name", "has_dots"), [("neoverse-n1", True), ("apple-m1", True), ("cortex-a72", False)]
+)
+def test_an_arm_processors_dot_products_are_known_by_its_name(name, has_dots):
+    assert ("+dotprod" in arm_features(name, "+fp-armv8,+neon,-sve")) == has_dots
+
+
+def test_an_arm_host_with_dot_products_compiles_them(monkeypatch, tmp_path):
+    if not (about := Path("/proc/cpuinfo")).exists() or "asimddp" not in about.read_text():
+        pytest.skip("needs such a host: run `make test-arm`")
+    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))  # Cached code can't be shown.
+    assert "sdot" in product.__wrapped__(EVERY_FORMAT["Q4_K"])._library.get_asm_str()
