@@ -207,7 +207,7 @@ def test_an_int8_base_whose_ignore_list_leaves_out_the_head(llama, tmp_path, log
 
     def methods(worker):
         theirs = worker.get_model().model.layers[0].mlp.down_proj.quant_method
-        ours = worker.get_draft_model().model.block.weights.down
+        ours = worker.get_draft_model().model.block.weights.mlp.down
         return [type(theirs).__name__, ours.format]
 
     with engine(base, speculation(llama.head)) as llm:
