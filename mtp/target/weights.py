@@ -67,7 +67,8 @@ class BaseWeights:
         if rotary.rope_type in ("dynamic", "longrope"):  # These settle theirs at each call.
             rotary = copy.deepcopy(rotary)
             like = self.embeddings.new_empty(0)
-            rotary(like, torch.tensor([[last_position]], device=like.device))
+            shape = (3, 1, 1) if hasattr(rotary, "mrope_section") else (1, 1)
+            rotary(like, torch.full(shape, last_position, device=like.device))
         return Rope(rotary.inv_freq.float(), float(rotary.attention_scaling))
 
     @property

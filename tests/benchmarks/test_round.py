@@ -25,6 +25,7 @@ def test_the_head_is_right_as_often_as_planted(acceptance):
 
 
 def test_every_method_gets_a_line(capsys):
+    pytest.importorskip("accelerate")
     benchmark.main(TINY)
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[-3:]]
     assert [(row[0], row[-1]) for row in rows] == [
@@ -43,6 +44,7 @@ def test_quantised_weights_write_the_planted_text(capsys):
 
 
 def test_the_general_target_is_a_failure():
+    pytest.importorskip("accelerate")
     with (
         torch.nn.modules.module.register_module_forward_hook(lambda *_: None),
         pytest.raises(SystemExit, match="the fused target didn't run"),
@@ -56,6 +58,7 @@ def test_a_text_must_fit_the_vocabulary():
 
 
 def test_a_mixture_of_experts_runs_fused_beside_compiled_transformers(capsys, monkeypatch):
+    pytest.importorskip("accelerate")
     compiled = []
     monkeypatch.setattr(
         "torch.compile", lambda call, **_: lambda **k: compiled.append(1) or call(**k)
