@@ -2,6 +2,9 @@
 
 Every method answers the same prompts greedily, under vLLM's defaults, which include CUDA graphs.
 The engines take turns of a few steps each, so that a machine's drift falls on all of them alike.
+
+There is no prefix caching. Run it again with --engine-args '{"enforce_eager": true}' to check that
+acceptance is the same without CUDA graphs.
 """
 
 import argparse
@@ -151,10 +154,9 @@ class Engine:
             "worker_extension_cls": f"{__spec__.name if __spec__ else 'serving'}.DraftClock"
         }
         extra = {"fused_mtp_lookup": method != "no-lookup"}
-        if current_platform.is_cpu():
-            extra["fused_mtp_backend"] = "cpu"  # No second engine starts in this process.
-            if has_workers:  # As in serving: only such workers get their threads bound.
-                options["distributed_executor_backend"] = "mp"
+        if current_platform.is_cpu() and has_workers:
+            # As in serving: only such workers get their threads bound.
+            options["distributed_executor_backend"] = "mp"
         options |= arguments.engine_args
         options["additional_config"] = extra | options.get("additional_config", {})
         self.llm, self.arguments, self.drafts = LLM(arguments.model, **options), arguments, config

@@ -1,6 +1,9 @@
-"""Serving a head in vLLM. vLLM finds `register` through an entry point."""
+"""Serving a head in vLLM. vLLM finds `register` and `choose_platform` through entry points."""
+
+from importlib.metadata import entry_points
 
 from mtp.vllm_plugin.speculation import speculative_config
+from mtp.vllm_plugin.versions import trips_on_numba
 
 __all__ = ["register", "speculative_config"]
 
@@ -14,3 +17,14 @@ def register() -> None:
 
     AutoConfig.register(FusedMTPConfig.model_type, FusedMTPConfig, exist_ok=True)
     ModelRegistry.register_model(ARCHITECTURE, "mtp.vllm_plugin.model:FusedMTP")
+
+
+def choose_platform() -> str | None:
+    """Name ours for a CPU engine that needs it, unless another package brings a platform."""
+    from vllm.platforms import cpu_platform_plugin
+    from vllm.version import __version__
+
+    is_alone = len(entry_points(group="vllm.platform_plugins")) == 1
+    if trips_on_numba(__version__) and is_alone and cpu_platform_plugin():
+        return "mtp.vllm_plugin.platform.CpuPlatform"
+    return None

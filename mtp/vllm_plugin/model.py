@@ -44,7 +44,7 @@ class FusedMTP(nn.Module):
         speculative = vllm_config.speculative_config
         if speculative is None or speculative.method != "mtp":
             raise ValueError(
-                "a fused-mtp head only drafts for another model: serve its base, with "
+                "a fused-mtp head only drafts for another model: serve its model, with "
                 'speculative_config={"method": "mtp", "model": HEAD, "num_speculative_tokens": 3}'
             )
         draft = speculative.draft_model_config  # `vllm_config.model_config` is the target's.
@@ -116,7 +116,8 @@ class FusedMTP(nn.Module):
         if spares_numba(self._vllm_config):
             log.warning(
                 "The engine runs in your own process, where the CPU kernels would keep vLLM from "
-                "starting another. If you start only one, draft faster with "
+                "starting another. To draft faster, unset VLLM_TARGET_DEVICE, or start only "
+                "one and give "
                 f'additional_config={{"{BACKEND_KEY}": "cpu"}}.'
             )
         tokens = torch.arange(head.vocab_size) if self._draft_vocab is None else self._draft_vocab

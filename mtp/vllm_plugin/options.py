@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import vllm
 from vllm.config import VllmConfig
+from vllm.platforms import current_platform
 from vllm.triton_utils import HAS_TRITON
 
 from mtp.vllm_plugin import log
@@ -28,7 +29,7 @@ def check_keys(vllm_config: VllmConfig) -> None:
 
 
 def backend_of(vllm_config: VllmConfig) -> ResolvedBackend:
-    """Call this in a worker, which is then past the search that `spares_numba` tells of."""
+    """Call this in a worker, which is then past the search that `platform.py` tells of."""
     like = torch.empty(0, device=vllm_config.device_config.device)
     asked = option(vllm_config, BACKEND_KEY, "auto")
     if spares_numba(vllm_config):
@@ -46,13 +47,14 @@ def backend_of(vllm_config: VllmConfig) -> ResolvedBackend:
 def spares_numba(vllm_config: VllmConfig) -> bool:
     """Say whether "auto" leaves out the CPU kernels, for the sake of the process's next engine.
 
-    Without Triton, a CPU worker searches every module as it starts, and fails on one that Numba
-    loads. That is no matter in a process that is the worker's own.
+    That takes an engine in the caller's process, without the platform in `platform.py`.
+    VLLM_TARGET_DEVICE=cpu passes over all platform plugins.
     """
     return (
         option(vllm_config, BACKEND_KEY, "auto") == "auto"
         and vllm_config.device_config.device_type == "cpu"
         and not HAS_TRITON
+        and not getattr(type(current_platform), "allows_numba", False)
         and vllm_config.parallel_config.distributed_executor_backend in ("uni", "external_launcher")
     )
 

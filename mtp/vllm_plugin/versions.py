@@ -4,12 +4,17 @@ import re
 import warnings
 
 OLDEST, NEWEST = (0, 32), (0, 35)
-_FIRST_WITH_SPECULATORS = (0, 35)
+_FIRST_WITH_SPECULATORS = _FIRST_BESIDE_NUMBA = (0, 35)
 
 
 def has_speculators(version: str) -> bool:
     """Say whether a draft model can bring its own speculator."""
     return (_release(version) or OLDEST) >= _FIRST_WITH_SPECULATORS
+
+
+def trips_on_numba(version: str) -> bool:
+    """Say whether a CPU worker can't start after Numba has loaded, as `platform.py` tells."""
+    return (_release(version) or OLDEST) < _FIRST_BESIDE_NUMBA
 
 
 def sampling_fault(version: str, is_cpu: bool) -> str | None:

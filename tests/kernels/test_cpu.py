@@ -162,11 +162,11 @@ def test_inputs_are_rounded_only_when_allowed_and_for_bf16_weights(rows, size):
         torch.testing.assert_close(ours.double(), expected, rtol=0, atol=1e-4)
 
 
-def test_numba_stays_out_of_a_process_that_will_run_vllms_engine():
+def test_numba_stays_out_of_a_process_whose_vllm_engine_would_fail_on_it():
     code = """
 import os, sys, types, torch
 from mtp_kernels.backend import resolve_backend
-os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_TARGET_DEVICE": "cpu"}
 sys.modules["vllm"] = types.ModuleType("vllm")
 print(resolve_backend("auto", torch.ones(1)), "llvmlite" in sys.modules)
 """

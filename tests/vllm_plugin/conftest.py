@@ -1,4 +1,8 @@
-"""Most of these tests run a real vLLM engine, and are left out without one: `make test-vllm`."""
+"""Most of these tests run a real vLLM engine, and are left out without one: `make test-vllm`.
+
+On tiny models of each family, every pass must accept the same tokens as a reference built from
+transformers' layers. On the real model, the text must be the plain engine's.
+"""
 
 import logging
 import os
@@ -53,8 +57,8 @@ def log():
     logger, lines = logging.getLogger("vllm.fused_mtp"), []
 
     def note(record):
-        line = record.getMessage()  # Every engine of the CPU build gets these two warnings.
-        if "runs in your own process" not in line and "wrong temperatures" not in line:
+        line = record.getMessage()  # Every engine of the CPU build gets this warning.
+        if "wrong temperatures" not in line:
             lines.append(line)
         return True
 

@@ -1,4 +1,5 @@
 import shutil
+import sys
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from safetensors.torch import load_file
 
 import mtp
 from mtp.cli.main import main
+from mtp_kernels.backend import resolve_backend
 from tests.tiny import VOCAB, edit_json, load_base, write_tensors
 from tests.vllm_plugin.engine import (
     IS_CPU_BUILD,
@@ -96,7 +98,7 @@ def test_the_text_is_the_plain_engines_and_the_built_in_head_is_left_alone(ernie
         ours = answer(llm, requests)
     assert log == [
         f"fused-mtp head is active: {ernie.head}, drafting from 260 of 260 tokens, "
-        f"{'torch' if IS_CPU_BUILD else 'cpu'} backend, the head alone (fused_mtp_lookup is false)"
+        "cpu backend, the head alone (fused_mtp_lookup is false)"
     ]
     assert [a.tokens for a in ours] == [a.tokens for a in built_in] == [a.tokens for a in plain]
     # The built-in head lacks the final norm.
@@ -134,16 +136,25 @@ def test_the_legacy_convention_with_five_drafts_and_a_local_argmax(llama, tmp_pa
     assert_as_reference(answers, Reference(llama, legacy=True), drafts=5, at_least=1.2)
 
 
-def test_a_draft_vocabulary_and_int8_where_the_back_end_has_it(ernie, tmp_path, log):
+def test_engines_start_in_a_process_that_has_run_the_cpu_kernels(llama, log):
+    assert resolve_backend("auto", torch.ones(1)) == "cpu"
+    modules = set(sys.modules)
+    for _ in range(2):
+        with engine(llama.base, speculation(llama.head)) as llm:
+            assert_as_reference(answer(llm, prompts(9)), Reference(llama))
+    assert ["cpu backend" in line for line in log] == [True, True]
+    assert modules <= sys.modules.keys()
+
+
+def test_a_draft_vocabulary_and_int8(ernie, tmp_path, log):
     states = torch.randn(5, HIDDEN, generator=torch.Generator().manual_seed(0))
     with engine(ernie.base, speculation(with_draft_vocab(ernie, tmp_path, int8=True))) as llm:
         answers = answer(llm, prompts(9, 20, 33))
         [logits] = llm.collective_rpc(lambda w: w.get_draft_model().compute_logits(states))
-    int8 = not IS_CPU_BUILD  # That one has it in workers of their own, as in test_parallel.py.
-    reference = Reference(ernie, draft_vocab=DRAFT_VOCAB, int8=int8)
+    reference = Reference(ernie, draft_vocab=DRAFT_VOCAB, int8=True)
     # Sampled drafts are verified against these logits, so the other tokens must have no mass.
     torch.testing.assert_close(logits, reference.logits(states), atol=1e-4, rtol=0)
-    assert f"from {len(DRAFT_VOCAB)} of {VOCAB} tokens{' in int8' * int8}, " in log[-1]
+    assert f"from {len(DRAFT_VOCAB)} of {VOCAB} tokens in int8, " in log[-1]
     assert_as_reference(answers, reference)
     assert any(a.passes != Reference(ernie).passes(a.prompt, a.tokens, 3) for a in answers)
 
