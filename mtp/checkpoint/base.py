@@ -43,7 +43,7 @@ def shared_matrices(base: PreTrainedModel) -> tuple[Tensor, Tensor]:
     output_layer, input_layer = base.get_output_embeddings(), base.get_input_embeddings()
     if output_layer is None:
         raise CheckpointError(
-            f"{type(base).__name__} has no output layer; load the base with AutoModelForCausalLM"
+            f"{type(base).__name__} has no output layer; load the model with AutoModelForCausalLM"
         )
     output = _matrix(output_layer, base.dtype)
     if getattr(input_layer, "weight", None) is getattr(output_layer, "weight", output):
@@ -106,8 +106,8 @@ def _matrix(layer: nn.Module, dtype: torch.dtype) -> Tensor:
         return packed_matrix(parts, tuple(parts["weight_shape"].tolist()), dtype, packed.device)
     except UnsupportedSchemeError as error:
         raise CheckpointError(
-            f"a head shares the base's embeddings and lm_head, and can't read them with {error}; "
-            "load the base with CompressedTensorsConfig(dequantize=True)"
+            f"a head shares the model's embeddings and lm_head, and can't read them with {error}; "
+            "load the model with CompressedTensorsConfig(dequantize=True)"
         ) from error
 
 
@@ -118,7 +118,7 @@ def _parameter(module: nn.Module, name: str) -> Tensor:
     is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.dtype in FLOAT_TYPES.values()
     if not (is_plain or isinstance(tensor, CompactTensor)):
         raise CheckpointError(
-            f"the base's {type(module).__name__} is quantised or sharded, and a head shares the "
+            f"the model's {type(module).__name__} is quantised or sharded, and a head shares the "
             "plain matrices of the embeddings and lm_head; leave those two as they are (with "
             "bitsandbytes, add 'lm_head' to llm_int8_skip_modules)"
         )
@@ -134,4 +134,4 @@ def _offloaded(module: nn.Module, placeholder: Tensor) -> Tensor:
         if getattr(candidate, "weights_map", None) is not None:
             stored: Tensor = candidate.weights_map[name]
             return stored.to(candidate.execution_device, placeholder.dtype)
-    raise CheckpointError("the base is on the meta device; load its weights before the head")
+    raise CheckpointError("the model is on the meta device; load its weights before the head")

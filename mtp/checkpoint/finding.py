@@ -118,8 +118,8 @@ def find_for_base(
             return read(head_of_base(base, revision, **hub))
         # Nothing suggests that there is a head to miss, unless the config declares one.
         raise (CheckpointError if is_promised else NoHeadError)(
-            f"can't look for a head in the base's own checkpoint: {error}. Or name a head with "
-            "mtp.load_head(base, HEAD), which `mtp train` can make"
+            f"can't look for a head in the model's own checkpoint: {error}. Or name a head with "
+            "mtp.load_head(model, HEAD), which `mtp train` can make"
         ) from error
 
 

@@ -29,7 +29,7 @@ class Follower:
                 _share(base, head)
         except CheckpointError as error:
             warnings.warn(
-                f"The base has changed, and the head still drafts from its old matrices: {error}.",
+                f"The model has changed, and the head still drafts from its old matrices: {error}.",
                 stacklevel=1,
             )
         self._addresses = addresses
@@ -45,7 +45,7 @@ def _addresses(base: PreTrainedModel) -> list[int]:
 def _share(base: PreTrainedModel, head: Head) -> None:
     embeddings, output = shared_matrices(base)
     if output.shape != head.output.shape:
-        raise CheckpointError("their size differs; load the head again with mtp.load_head(base)")
+        raise CheckpointError("their size differs; load the head again with mtp.load_head(model)")
     is_tied, head.output = embeddings is output, output.detach().to(head.output)
     head.embeddings = head.output if is_tied else embeddings.detach().to(head.output)
     if head.base_gain is not None and (gain := final_norm(base)) is not None:

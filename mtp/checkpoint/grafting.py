@@ -104,7 +104,7 @@ def _family_for(target: Checkpoint, config: HeadConfig) -> Family:
     if name := next(iter(head_tensors([*target.listed, *names])), None):
         raise CheckpointError(
             f"{target.source} already has a head (tensor {name!r}); to use another one with it, "
-            "pass --head or mtp.load_head(base, HEAD)"
+            "pass --head or mtp.load_head(model, HEAD)"
         )
     model_type = model_type_of(target.config)
     fitting = [f for f in FAMILIES if model_type in f.model_types and f is not ERNIE_IN_VLLM]
@@ -170,7 +170,7 @@ def _other_weights(head: StoredHead, target: Checkpoint, family: Family) -> Iter
     if embeddings is not None:
         kinship = compare(config.base_fingerprint, embeddings, config.vocab_size)
         if kinship in ("tuned", "other"):
-            yield "has other weights than the head's base, so fewer drafts may be accepted"
+            yield "has other weights than the head's model, so fewer drafts may be accepted"
     norm = unwrapped(BASE_NORM)
     for name, file in target.listed.items() if family.names.final_gain == BASE_NORM else ():
         if is_named(name, norm):

@@ -199,7 +199,7 @@ def no_head(source: str, is_promised: bool, model: str | None = None) -> NoHeadE
     return LostHeadError(
         f"{source} has no MTP tensors, though the config declares a head. Saving a model with "
         "transformers drops them: load the head from the original checkpoint with "
-        "mtp.load_head(base, ORIGINAL) or --head ORIGINAL, put it back with "
+        "mtp.load_head(model, ORIGINAL) or --head ORIGINAL, put it back with "
         f"`mtp graft ORIGINAL {model} --out DIR`, or {train}"
     )
 
@@ -249,8 +249,8 @@ def _take_own_sizes(layout: Layout, left: Mapping[str, str], first: int) -> None
     if own != widened:  # No tensor tells the size of one head.
         layout.notes.append(
             f"{checkpoint.source}: the head is read as having {own.num_attention_heads} query "
-            f"heads and {own.num_key_value_heads} key heads of {own.head_dim}, unlike the base. "
-            "Unless the base was pruned, check that the head belongs to it."
+            f"heads and {own.num_key_value_heads} key heads of {own.head_dim}, unlike the model. "
+            "Unless the model was pruned, check that the head belongs to it."
         )
 
 
@@ -272,7 +272,7 @@ def _quantised(layout: Layout, name: str, kind: str) -> CheckpointError:
     return layout.fault(
         name,
         f"shows that the head is quantised ({kind}); load the head from the unquantised "
-        "checkpoint with mtp.load_head(base, ORIGINAL) or --head ORIGINAL",
+        "checkpoint with mtp.load_head(model, ORIGINAL) or --head ORIGINAL",
     )
 
 
@@ -321,7 +321,7 @@ def _piece(
         raise layout.fault(
             name,
             f"has shape {list(stored.shape)}, but the config needs {list(shape)}; "
-            "check that the head belongs to this base",
+            "check that the head belongs to this model",
         )
     spellings = (unwrapped(name) + suffix for suffix in quantisation.SCALE_SUFFIXES)
     scales = next((left.pop(spelling) for spelling in spellings if spelling in left), None)
@@ -353,7 +353,7 @@ def _sort_the_rest(layout: Layout, names: Iterable[str], first: int) -> None:
         if _RECOMPUTED.search(name):
             layout.ignored[name] = "computed from the config"
         elif unwrapped(name).startswith(repeated):
-            layout.ignored[name] = "the base's own is used"
+            layout.ignored[name] = "the model's own is used"
         elif quantisation.ACTIVATION_SCALE.search(name):
             layout.ignored[name] = "activations aren't quantised"
         elif kind == "bias" and f"{module}.weight" in used:

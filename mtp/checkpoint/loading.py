@@ -58,8 +58,8 @@ def load_head(
         resolve_backend(backend, output)
     if len(embeddings) < len(output):
         raise CheckpointError(
-            f"the base has {len(embeddings)} embeddings and {len(output)} logits; "
-            "make them agree with base.resize_token_embeddings"
+            f"the model has {len(embeddings)} embeddings and {len(output)} logits; "
+            "make them agree with model.resize_token_embeddings"
         )
     fields = fields_from_base(base, (embeddings, output))
     read = partial(find_layout, base=LoadedBase(base.config.to_dict(), fields))
@@ -127,18 +127,18 @@ def check_base(layout: Layout, embeddings: Tensor, output: Tensor) -> None:
     is_resized = made_for not in (vocab_size, len(embeddings))
     if hidden_size != config.hidden_size or (is_resized and kinship in ("other", "unknown")):
         name = config.base_model if folder_config(layout.checkpoint) else ""
-        remedy = "use that base, or train a head for this one with `mtp train`"
+        remedy = "use that model, or train a head for this one with `mtp train`"
         if hidden_size == config.hidden_size and kinship == "unknown":
-            remedy += ". If this is that base resized, give the checkpoint that the head came from"
+            remedy += ". If this is that model resized, give the checkpoint that the head came from"
         raise CheckpointError(
-            f"{where} was made for {name or 'a base'} with a vocabulary of {made_for} and hidden "
-            f"size {config.hidden_size}, but this base has {vocab_size} and {hidden_size}; {remedy}"
+            f"{where} was made for {name or 'a model'} with a vocabulary of {made_for} and hidden "
+            f"size {config.hidden_size}, but this one has {vocab_size} and {hidden_size}; {remedy}"
         )
     if kinship in ("tuned", "other"):
         differ = "differ" if kinship == "tuned" else "differ entirely"
         warnings.warn(
-            f"{where} was made for a base whose weights {differ} from this one's. The text will "
-            "be the same, but a head trained for this base with `mtp train` may be faster.",
+            f"{where} was made for a model whose weights {differ} from this one's. The text will "
+            "be the same, but a head trained for this model with `mtp train` may be faster.",
             stacklevel=5,
         )
 
@@ -147,7 +147,7 @@ def _warn_of_adapters(base: PreTrainedModel) -> None:
     layers = base.get_input_embeddings(), base.get_output_embeddings()
     if any(hasattr(layer, "base_layer") and not layer.merged for layer in layers):
         warnings.warn(
-            "An adapter changes the base's embeddings or lm_head, and the head shares them "
+            "An adapter changes the model's embeddings or lm_head, and the head shares them "
             "without it. The text will be the same, but more drafts may be accepted after "
             "merge_and_unload().",
             stacklevel=5,
@@ -158,7 +158,7 @@ def base_norm(where: str, base: PreTrainedModel) -> Tensor:
     gain = final_norm(base)
     if gain is None:
         raise CheckpointError(
-            f"{where}: the head needs tensor 'model.norm.weight', and the base has no such norm to "
-            "share; give the whole checkpoint that the head came with, or the base that it is for"
+            f"{where}: the head needs tensor 'model.norm.weight', and the model has no such norm "
+            "to share; give the whole checkpoint that the head came with, or the model it is for"
         )
     return gain.detach()

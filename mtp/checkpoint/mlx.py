@@ -19,6 +19,6 @@ def undo_shift(source: str, gains: Sequence[Tensor]) -> None:
         f"{source} was saved by MLX, which adds 1 to the norms of some heads. Going by their "
         f"values, these are read as {'having' if is_shifted else 'not having'} had it added. If "
         "few drafts are accepted, load the head from the original checkpoint with "
-        "mtp.load_head(base, ORIGINAL) or --head ORIGINAL.",
+        "mtp.load_head(model, ORIGINAL) or --head ORIGINAL.",
         stacklevel=4,
     )

@@ -104,7 +104,7 @@ def _copy_piece(layout: Layout, piece: Piece, target: Tensor, swap_halves: bool)
     if _is_finite(target):
         return
     if _is_finite(stored):
-        raise layout.fault(piece.name, f"overflows {target.dtype}; load the base in bfloat16")
+        raise layout.fault(piece.name, f"overflows {target.dtype}; load the model in bfloat16")
     raise layout.fault(piece.name, "holds NaN or infinity; export or train the head again")
 
 

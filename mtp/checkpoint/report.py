@@ -88,5 +88,5 @@ def _other_shards(layout: Layout, needed: set[str]) -> list[str]:
             try:
                 layout.checkpoint.header(file)
             except CheckpointError as error:
-                faults.append(f"the head is whole, but the base is not: {error}")
+                faults.append(f"the head is whole, but the model is not: {error}")
     return faults

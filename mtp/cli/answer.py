@@ -104,7 +104,7 @@ def describe_drafting(
     seeded = f"; seed {seed}" if generate_options(arguments)["do_sample"] else ""
     target = printable(describe_target(stats.target, stats.target_reason))
     rate = f"Tokens came at {stats.tokens_per_pass:.2f} per pass"
-    return f"{rate}; {drafting}{seeded}. The base ran on {target}."
+    return f"{rate}; {drafting}{seeded}. The model ran on {target}."
 
 
 class Answer:

@@ -128,7 +128,7 @@ def _count(
     rest = read_texts(arguments.data)
     texts = chain([next(rest)], rest)  # A bad file is named before any download.
     if not base:
-        raise ValueError(f"{arguments.checkpoint} names no base to tokenise with; set base_model")
+        raise ValueError(f"{arguments.checkpoint} names no model to tokenise with; set base_model")
     tokenizer = load_tokenizer(replace(prepare(arguments), source=base, revision=revision))
     vocab = count_draft_vocab(tokenizer, texts, min(arguments.draft_vocab, vocab_size))
     if vocab.token_ids[-1] >= vocab_size:
@@ -156,7 +156,7 @@ def _from_own_text(arguments: argparse.Namespace, config: "HeadConfig") -> "Draf
     if is_file or (not find_gguf(model, revision) and folder_config(Checkpoint(model, revision))):
         model, revision = config.base_model, None
     if not model:
-        raise ValueError(f"{arguments.checkpoint} names no base to write text; set base_model")
+        raise ValueError(f"{arguments.checkpoint} names no model to write text; set base_model")
     base, tokenizer = load_base(replace(prepare(arguments), source=model, revision=revision))
     output = shared_matrices(base)[1].detach()[: config.vocab_size]
 

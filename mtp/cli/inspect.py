@@ -63,8 +63,8 @@ def _lines(report: "Report") -> Iterator[str]:
         f"{mlp}, vocabulary {config['vocab_size']}"
     )
     yield f"Size:     {report.parameters:,} parameters, {report.bytes / 1e6:,.1f} MB"
-    yield f"Shared:   the base's {', '.join(report.shared)}"
-    yield f"Ignored:  {report.base_tensors} tensors of the base"
+    yield f"Shared:   the model's {', '.join(report.shared)}"
+    yield f"Ignored:  {report.base_tensors} tensors of the model"
     for name, reason in report.ignored.items():
         yield f"          {name!r}: {reason}"
     yield "Tensors:"

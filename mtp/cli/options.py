@@ -75,11 +75,11 @@ def add_placement_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype",
         choices=DTYPES,
-        help="the base's precision (default: float32's results on a CPU, the checkpoint's type on "
+        help="the model's precision (default: float32's results on a CPU, the checkpoint's type on "
         "a GPU)",
     )
     parser.add_argument(
-        "--load-in-4bit", action="store_true", help="quantise the base with bitsandbytes"
+        "--load-in-4bit", action="store_true", help="quantise the model with bitsandbytes"
     )
     parser.add_argument(
         "--threads",

@@ -69,7 +69,7 @@ def add_parser(commands: Commands) -> None:
         "--max-states-gb",
         type=_amount,
         metavar="N",
-        help="the disk for the base's hidden states; past it, they are computed in every epoch "
+        help="the disk for the model's hidden states; past it, they are computed in every epoch "
         f"(default: {MAX_STATES_GB:g})",
     )
     add("--dry-run", action="store_true", help="print the sizes from MODEL's config, and stop")
@@ -218,7 +218,7 @@ def _print_estimate(arguments: argparse.Namespace, settings: "Settings") -> None
         return decimal(round(count))
 
     spec = prepare(arguments)
-    remedy = "run it on the unquantised checkpoint, whose sizes differ only in the base's memory"
+    remedy = "run it on the unquantised checkpoint, whose sizes differ only in the model's memory"
     refuse_quantized(spec, "--dry-run", remedy)
     RunFolder(arguments.out.expanduser()).check_usable()
     needs = estimate(load_skeleton(spec), settings, arguments.load_in_4bit)
@@ -232,6 +232,6 @@ def _print_estimate(arguments: argparse.Namespace, settings: "Settings") -> None
     )
     if arguments.load_in_4bit and needs.experts:
         print(
-            f"--load-in-4bit leaves this base's experts as they are: {size(needs.experts)}. "
+            f"--load-in-4bit leaves this model's experts as they are: {size(needs.experts)}. "
             "If it doesn't fit, use --device-map auto, or a checkpoint that is stored quantised."
         )

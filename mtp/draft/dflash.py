@@ -100,7 +100,7 @@ class StoredDFlash(PublishedDrafter):
             return states or tuple(n + 1 for n in ids)
         if self.is_nested or not self.base_layers:
             name = "aux_hidden_state_layer_ids" if self.is_nested else "target_layer_ids"
-            raise self.invalid(name, "a list of the base's layers")
+            raise self.invalid(name, "a list of the model's layers")
         if self.layers == 1:
             return (self.base_layers // 2 + 1,)
         span, gaps = self.base_layers - 4, self.layers - 1

@@ -137,7 +137,7 @@ class Drafter:
 
 def _check_ids(tokens: Tensor, limit: int) -> None:
     if not all(0 <= token < limit for token in tokens.flatten().tolist()):
-        raise ValueError(f"next_token_ids must be from 0 to {limit - 1}; use the base's tokenizer")
+        raise ValueError(f"next_token_ids must be from 0 to {limit - 1}; use the model's tokenizer")
 
 
 def _join(first: Entries, second: Entries) -> Entries:

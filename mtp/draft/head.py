@@ -54,6 +54,6 @@ def check_head(head: AnyHead, base: "PreTrainedModel") -> None:
         head.check_base(base)
     elif (shape := output_shape(base)) and shape != head.output.shape:
         raise ValueError(
-            f"the head is for a base with output matrix {list(head.output.shape)}, and this one's "
-            f"is {list(shape)}; load a head for it with mtp.load_head(base)"
+            f"the head is for a model with output matrix {list(head.output.shape)}, and this one's "
+            f"is {list(shape)}; load a head for it with mtp.load_head(model)"
         )

@@ -131,8 +131,8 @@ class PublishedDraft(DraftModel):
             return
         if (now := (output.dtype, output.device)) != (self.dtype, self.device):
             raise ValueError(
-                f"the drafter was loaded for a base in {self.dtype} on {self.device}, and this one "
-                f"is in {now[0]} on {now[1]}; load it again with mtp.load_head"
+                f"the drafter was loaded for a model in {self.dtype} on {self.device}, and this "
+                f"one is in {now[0]} on {now[1]}; load it again with mtp.load_head"
             )
 
     def describe(self) -> str:

@@ -119,7 +119,7 @@ class PublishedDrafter(StoredDrafter):
             cause = f"the layers {list(taps)}, counting from 0, and this one has {layers}"
         else:
             return None
-        return f"{name} drafts for a base with {cause}; use a drafter made for this model"
+        return f"{name} drafts for a model with {cause}; use a drafter made for this model"
 
     def setting(self, name: str, kind: type[T], default: T | None = None) -> T:
         self._read.add(name)

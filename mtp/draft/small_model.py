@@ -48,8 +48,8 @@ class SmallModel(DraftModel):
     def check_base(self, base: PreTrainedModel) -> None:
         if (shape := output_shape(base)) and shape[0] != self.base_vocabulary:
             raise ValueError(
-                f"the smaller model was loaded for a base with {self.base_vocabulary} tokens, and "
-                f"this one has {shape[0]}; load it for this base with mtp.load_head"
+                f"the smaller model was loaded for a model with {self.base_vocabulary} tokens, and "
+                f"this one has {shape[0]}; load it for this model with mtp.load_head"
             )
 
     def describe(self) -> str:

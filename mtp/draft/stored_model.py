@@ -67,9 +67,9 @@ class Size(NamedTuple):
     def check_smaller(self, name: str, base: "Size") -> None:
         if self.shape == base.shape or self.parameters >= base.parameters:
             raise CheckpointError(
-                f"{name} is no smaller than the base, so its drafts would save no time: it has "
-                f"{self.parameters:,} parameters, against {base.parameters:,}. Give the larger of "
-                "the two as the model, and one of about a tenth its size as the head"
+                f"{name} is no smaller than the main model, so its drafts would save no time: it "
+                f"has {self.parameters:,} parameters, against {base.parameters:,}. Give the larger "
+                "of the two as the model, and one of about a tenth its size as the head"
             )
 
 
@@ -186,8 +186,9 @@ def _checked(
         wanted = tokenizer_of(base, trust, **spec.hub)
     except (OSError, ValueError) as error:
         warnings.warn(
-            f"The tokens of {spec.source} can't be compared with the base's: {first_line(error)}. "
-            "If they differ, its drafts will be rejected. The text is unaffected.",
+            f"The tokens of {spec.source} can't be compared with the main model's: "
+            f"{first_line(error)}. If they differ, its drafts will be rejected. The text is "
+            "unaffected.",
             stacklevel=1,
         )
     else:
@@ -196,9 +197,8 @@ def _checked(
         with torch.inference_mode():
             targets.close(targets.open(model, PromptBatch.of_tokens([[0, 0]]), 1)[0])
     except UndraftableError as error:
-        cause = str(error).replace("the base", "the model").replace("base.", "model.")
         raise CheckpointError(
-            f"{spec.source} can't draft, as {cause}; give another smaller model"
+            f"{spec.source} can't draft, as {error}; give another smaller model"
         ) from error
     shape = output_shape(base)
     small = SmallModel(model, shape[0] if shape else base.config.get_text_config().vocab_size)

@@ -1,4 +1,9 @@
-"""Texts that have been read, so that a prompt which starts like one needn't be read again."""
+"""Texts that have been read, so that a prompt which starts like one needn't be read again.
+
+A text lies in segments, with the drafter's state. Segments are shared and never change, so an
+interrupted call can't spoil them. A recurrent state can't be cut, so it is saved at the end of the
+answer, and shortly before the end of the prompt: chat templates often rewrite how an answer opens.
+"""
 
 import threading
 from collections.abc import Hashable

@@ -123,7 +123,7 @@ def _targets(methods: Mapping[str, Any]) -> Iterator[str]:
             target = describe_target(figures["target"], figures["target_reason"])
             users.setdefault(target, []).append(name)
     for target, names in users.items():
-        yield f"For {', '.join(names)}, the base ran on {target}."
+        yield f"For {', '.join(names)}, the model ran on {target}."
 
 
 def _comparison(ratio: Mapping[str, Any]) -> str:

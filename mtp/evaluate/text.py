@@ -16,8 +16,8 @@ def printable(text: str) -> str:
 
 def describe_target(target: str, reason: str) -> str:
     if target == "fused":
-        return "the fused target"
-    return f"the general target, its own forward, and not the fused one: {reason}"
+        return "fused-mtp's kernels"
+    return f"its own forward, and not on fused-mtp's kernels: {reason}"
 
 
 def conditions(report: Mapping[str, Any]) -> str:

@@ -51,7 +51,7 @@ class Call:
                 kwargs["custom_generate"] = self.loop
             result = generate(*args, **kwargs)
         if not self.stats.target:
-            self._note_plain(reason or "the base's `generate` takes no custom loop")
+            self._note_plain(reason or "the model's `generate` takes no custom loop")
             prompt = self.arguments.get("input_ids", self.arguments.get("inputs"))
             count_plainly(self.stats, result, prompt, config)
         return result
@@ -126,7 +126,7 @@ class Call:
     ) -> Iterator[Gain]:
         states, reason = None, ""
         if further := inputs.further:
-            reason = f"every pass of the base needs `{further[0]}`"
+            reason = f"every pass of the model needs `{further[0]}`"
             if inputs.cache is None:
                 raise UndraftableError(reason)
             states = yield from self._read_plainly(inputs, text)

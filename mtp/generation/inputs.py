@@ -85,7 +85,7 @@ class Inputs:
             mask = torch.ones(batch, cached + count if length < 0 else length)
         if mask.shape != (batch, cached + count):
             if not self._is_first:
-                raise UndraftableError("the base's cache holds more than its text")
+                raise UndraftableError("the model's cache holds more than its text")
             if len(mask) == batch and mask.shape[-1] > cached + count:
                 raise UndraftableError("the attention_mask is longer than the text")
             raise ValueError(

@@ -56,7 +56,7 @@ def obstacle(
 
 def _cache_obstacle(base: Any, cache: Cache | None) -> str | None:
     if not base._supports_default_dynamic_cache():
-        return "the base has a cache of its own kind"
+        return "the model has a cache of its own kind"
     if cache is None:
         return None
     if part := strange_part(cache):

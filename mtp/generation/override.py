@@ -78,7 +78,7 @@ class Handle:
                 check_head(head, self._base)
         except ValueError as error:
             warnings.warn(
-                f"The head no longer fits the base, so only lookup drafts: {error}. Call "
+                f"The head no longer fits the model, so only lookup drafts: {error}. Call "
                 "mtp.enable with a head that does.",
                 stacklevel=3,
             )
@@ -153,7 +153,7 @@ def _load(base: PreTrainedModel, source: str) -> AnyHead | None:
         return None
     except NoHeadError:
         warnings.warn(
-            f"{base.name_or_path or 'The base'} has no MTP head, so only lookup drafts. For more "
+            f"{base.name_or_path or 'The model'} has no MTP head, so only lookup drafts. For more "
             "speed, give as `head` a smaller model of its family or a published drafter, or make "
             "a head with `mtp train`. To silence this, pass head=None.",
             stacklevel=3,

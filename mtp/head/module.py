@@ -232,8 +232,8 @@ class Head(nn.Module):
             )
         if (base_hidden.dtype, base_hidden.device) != (like.dtype, like.device):
             raise ValueError(
-                f"the base's states are {base_hidden.dtype} on {base_hidden.device} and the head "
-                f"is {like.dtype} on {like.device}; load the head after moving or casting the base"
+                f"the model's states are {base_hidden.dtype} on {base_hidden.device} and the head "
+                f"is {like.dtype} on {like.device}; load the head after moving or casting the model"
             )
         for name, tensor in per_entry.items():
             if tensor is None:

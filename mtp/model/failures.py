@@ -40,6 +40,6 @@ def explained(name: str, kind: str) -> Iterator[None]:
 def refuse_missing(source: str, keys: Collection[str]) -> None:
     if missing := sorted(set(keys) - head_tensors(keys).keys()):
         raise ValueError(
-            f"{source} lacks {len(missing)} of the base's tensors, such as "
+            f"{source} lacks {len(missing)} of the model's tensors, such as "
             f"{missing[0]!r}, which would be left random; save the model with save_pretrained"
         )

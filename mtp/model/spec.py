@@ -34,7 +34,7 @@ class ModelSpec:
             raise ValueError(f"{self.source} is a file; give the model's folder")
         if head := folder_config(named):
             raise ValueError(
-                f"{self.source} is a head; give its base, {head.base_model or 'not recorded'}, "
+                f"{self.source} is a head; give its model, {head.base_model or 'not recorded'}, "
                 "as the model, and the head with --head"
             )
         if adapter := named.adapter:

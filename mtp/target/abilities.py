@@ -29,18 +29,18 @@ _REMEMBERED = 16
 def why_no_drafts(base: PreTrainedModel) -> str | None:
     """Say what rules drafts out, as far as the class and the config tell."""
     if base.config.is_encoder_decoder:
-        return "the base is an encoder-decoder model"
+        return "the model is an encoder-decoder model"
     if not isinstance(base.get_output_embeddings(), nn.Module):
-        return "the base has no output layer"
+        return "the model has no output layer"
     try:
         cache = DynamicCache(config=base.config)
     except (AttributeError, KeyError):
-        return "the base has a cache of its own kind"
+        return "the model has a cache of its own kind"
     if part := strange_part(cache):
-        return f"the base's {part} can't be rolled back"
+        return f"the model's {part} can't be rolled back"
     has_states = any(isinstance(layer, LinearAttentionLayer) for layer in cache.layers)
     if getattr(base, "_is_stateful", False) and not has_states:
-        return "the base keeps a state outside its cache"
+        return "the model keeps a state outside its cache"
     return None
 
 
@@ -64,9 +64,9 @@ class Verdicts:
             raise UndraftableError(f"transformers makes no mask for the attention {attention!r}")
         is_unplaced = batch > 1 and prompt.positions is None and attention_windows(base)
         if is_unplaced and base.dtype.itemsize < 4:  # Rounding would hide a fault from the trial.
-            raise UndraftableError("the base is in half precision and takes no `position_ids`")
+            raise UndraftableError("the model is in half precision and takes no `position_ids`")
         if any(map(_drops_out, base.modules())):
-            raise UndraftableError("the base is in training mode, with dropout; call base.eval()")
+            raise UndraftableError("the model is in training mode, with dropout; call model.eval()")
         wrapping, is_row_blind = _wrapping(base)
         best = Abilities(
             trees=kinds <= {"full_attention", "sliding_attention"} and _may_take_masks(base),
@@ -127,7 +127,7 @@ def _try(
         if failure is None:
             return abilities
     rows = "in a batch, " if batch > 1 else ""
-    return f"{rows}a trial of the base on several tokens at once shows that {failure}"
+    return f"{rows}checking the model on several tokens at once shows that {failure}"
 
 
 def _drops_out(module: nn.Module) -> bool:

@@ -1,6 +1,9 @@
 """Comparing a target with the base itself, on a few tokens and along the path that decoding takes.
 
 This is what protects users of a card, a model or a transformers release that we never ran on.
+
+Rounding alone can send a token to another expert, so a base with experts or recurrent layers needs
+to match on only one of a few texts.
 """
 
 from collections.abc import Callable, Iterator
@@ -153,7 +156,7 @@ class Trial:
             return f"it failed to run ({describe_failure(failure)})"
         if error <= self.tolerance:
             return None
-        return f"its logits differ from the base's by {error:.2g} of their size"
+        return f"its logits differ from the model's by {error:.2g} of their size"
 
     def _decode(self, target: Target, trees: bool) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield the target's logits with the base's. Rows accept unlike numbers of drafts."""
@@ -206,11 +209,11 @@ def _reference() -> Iterator[None]:
             yield
     except Exception as failure:  # The real call may still work, or will say why not.
         raise NoReferenceError(
-            f"the base's own forward raised {type(failure).__name__} on made-up tokens"
+            f"the model's own forward raised {type(failure).__name__} on made-up tokens"
         ) from failure
 
 
 def _finite(logits: Tensor) -> Tensor:
     if not logits.amax(-1).isfinite().all():
-        raise NoReferenceError("the base's own logits are not finite")
+        raise NoReferenceError("the model's own logits are not finite")
     return logits.float()

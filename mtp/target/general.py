@@ -1,4 +1,7 @@
-"""The general target: any base, through its own `forward`."""
+"""The general target: any base, through its own `forward`.
+
+Rejected drafts leave masked gaps in its cache, which are closed when they grow many.
+"""
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import nullcontext

@@ -60,7 +60,7 @@ class CheckingReader(LayerReader):
         jitter = getattr(getattr(layer, self._family.ffn), "jitter_noise", 0)
         is_random = getattr(module, "attention_dropout", 0) or jitter
         if module.training and (is_random or layer.gradient_checkpointing):
-            raise NotFusableError("the base is in training mode; call base.eval()")
+            raise NotFusableError("the model is in training mode; call model.eval()")
         return block
 
     def expect(self, module: Any, kind: str) -> Any:

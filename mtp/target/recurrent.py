@@ -80,7 +80,7 @@ class RecurrentStates:
             history = self._before[number : number + 1]
             history += [*layer.recurrent_states_history[index][1:], layer.recurrent_states[index]]
             if len(history) != self._width + 1:
-                raise UndraftableError("the base doesn't record its recurrent state by token")
+                raise UndraftableError("the model doesn't record its recurrent state by token")
             states.append(history[tokens][row])
         return states
 

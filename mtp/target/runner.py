@@ -108,7 +108,7 @@ def _decoder_layers(model: PreTrainedModel) -> nn.ModuleList:
     for module in model.get_decoder().modules():
         if isinstance(module, nn.ModuleList) and len(module) >= count:
             return module
-    raise UndraftableError("the head reads the base's layers, which aren't in a list")
+    raise UndraftableError("the head reads the model's layers, which aren't in a list")
 
 
 def _joined(tapped: list[Tensor], final: Tensor) -> Tensor:
@@ -146,7 +146,7 @@ class BaseRunner:
         ):
             output = self._model(**self._arguments(token_ids, inputs))
         if not seen:
-            raise UndraftableError("the base doesn't call its output layer as a module")
+            raise UndraftableError("the model doesn't call its output layer as a module")
         return output.logits, _joined([tapped[tap] for tap in self._taps], seen[0])
 
     def cut(self, length: int) -> None:

@@ -117,9 +117,9 @@ class Targets:
         if device.type not in ("cpu", "cuda"):
             raise NotFusableError(f"our kernels run on a CPU or CUDA, and not on {device.type}")
         if torch.is_autocast_enabled(device.type):
-            raise NotFusableError("autocast changes the base's arithmetic; generate outside it")
+            raise NotFusableError("autocast changes the model's arithmetic; generate outside it")
         if min(weights.windows) < 2:
-            raise NotFusableError("the base's window holds only one token")
+            raise NotFusableError("the model's window holds only one token")
         backend = self._backend or ("cpu" if device.type == "cpu" else "triton")
         if backend != "torch" and (cause := obstacle(backend, [weights.embeddings])):
             raise NotFusableError(f"it {cause}")
@@ -149,7 +149,7 @@ class Targets:
         failures = (self._failure(base, fusion, shape, texts) for shape in shapes)
         if failure := next(filter(None, failures), None):
             warnings.warn(
-                f"The fused target is not used for this base, as {failure}. The base's own forward "
+                f"fused-mtp's kernels are not used for this model, as {failure}. Its own forward "
                 "gives the same text, more slowly.",
                 stacklevel=1,
             )
@@ -206,19 +206,19 @@ def _check_prompt(weights: BaseWeights, prompt: PromptBatch) -> None:
     mask, positions = prompt.mask, prompt.positions
     if prompt.inputs.shape[2:] not in ((), weights.embeddings.shape[1:]):
         raise ValueError(
-            f"inputs_embeds must be [batch, seq, {weights.embeddings.shape[1]}] for this base, got "
-            f"{list(prompt.inputs.shape)}"
+            f"inputs_embeds must be [batch, seq, {weights.embeddings.shape[1]}] for this model, "
+            f"got {list(prompt.inputs.shape)}"
         )
     if prompt.cached:
         heads = {n: mixer.rule.key_heads * mixer.rule.group for n, mixer in weights.deltas.items()}
         shapes = [(len(mask), heads.get(n, weights.kv_heads)) for n in range(len(weights.blocks))]
         if list(map(_rows_and_heads, prompt.cache_layers)) != shapes:
-            raise ValueError("the cache is of another base or batch size; pass this one's, or none")
+            raise ValueError("the cache is of another model or batch size; pass its own, or none")
     if not mask.any(1).all():
         raise NotFusableError("a prompt is masked entirely")
     if (weights.deltas or min(weights.windows) < UNLIMITED) and (mask[:, :-1] & ~mask[:, 1:]).any():
         where = "recurrent layers" if weights.deltas else "sliding window"
-        raise NotFusableError(f"masked tokens inside a prompt count in the base's {where}")
+        raise NotFusableError(f"masked tokens inside a prompt count in the model's {where}")
     if prompt.planes is not None and prompt.planes.any():
         raise NotFusableError("the prompt has images, which give positions several axes")
     # Their angles come from a table.
@@ -228,4 +228,4 @@ def _check_prompt(weights: BaseWeights, prompt: PromptBatch) -> None:
         or positions.is_floating_point()
         or not 0 <= positions.min() <= positions.max() < limit
     ):
-        raise NotFusableError("position_ids lie outside the base's context")
+        raise NotFusableError("position_ids lie outside the model's context")

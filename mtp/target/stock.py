@@ -100,7 +100,7 @@ class StockCode:
         if prepare is None or _origin(prepare)[0] not in (GenerationMixin.__module__, self._home):
             is_adapted = home_of(prepare).startswith("peft.")
             raise NotFusableError(
-                ADAPTER if is_adapted else "the base prepares its inputs in its own way"
+                ADAPTER if is_adapted else "the model prepares its inputs in its own way"
             )
         self._check_config(base.config.get_text_config())
 
@@ -138,7 +138,7 @@ class StockCode:
         if cause := known_cause(self._base, module):
             return NotFusableError(cause)
         name = next((n for n, other in self._base.named_modules() if other is module), "a module")
-        return NotFusableError(f"{name or 'the base'} {fault}")
+        return NotFusableError(f"{name or 'the model'} {fault}")
 
     def _check_config(self, config: Any) -> None:
         try:
@@ -151,7 +151,7 @@ class StockCode:
                     f"our kernels don't know the config's option {name}; upgrade fused-mtp"
                 )
         if not getattr(config, "is_causal", True):
-            raise NotFusableError("the base's attention isn't causal")
+            raise NotFusableError("the model's attention isn't causal")
         name = config._attn_implementation or "eager"
         function = ALL_ATTENTION_FUNCTIONS.get(name)
         is_own = function is None or _origin(function)[0].startswith("transformers.integrations.")

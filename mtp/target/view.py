@@ -2,6 +2,9 @@
 
 A view is the base's own `forward` over the base's own weights. Only the module objects are
 copied, so that the base itself is left as it is.
+
+It has our kernel for fp32 linear layers, since BLAS is slow for a few rows, and keeps transformers
+from copying the cache for each attention head.
 """
 
 import copy

@@ -96,7 +96,7 @@ def read_weights(base: PreTrainedModel, gains: Gains, takes_bf16: bool = False) 
     try:
         return _read(base, gains, takes_bf16)
     except AttributeError as error:  # A module was deleted, or transformers has renamed one.
-        raise NotFusableError(f"the base lacks a part: {error}") from error
+        raise NotFusableError(f"the model lacks a part: {error}") from error
 
 
 def _read(base: Any, gains: Gains, takes_bf16: bool) -> BaseWeights:
@@ -114,7 +114,7 @@ def _read(base: Any, gains: Gains, takes_bf16: bool) -> BaseWeights:
     layers, hidden = layers[: config.num_hidden_layers], like.shape[-1]
     attention = next((layer.self_attn for layer in layers if hasattr(layer, "self_attn")), None)
     if attention is None:
-        raise NotFusableError("the base has no attention layer")
+        raise NotFusableError("the model has no attention layer")
     if like.dtype not in _DTYPES or attention.head_dim > _MAX_HEAD_DIM:
         raise NotFusableError(f"no kernel takes {like.dtype} heads of {attention.head_dim}")
     # The stream is kept divided by the residuals' multiplier, which only the norms' epsilon feels.
@@ -141,7 +141,7 @@ def _read(base: Any, gains: Gains, takes_bf16: bool) -> BaseWeights:
     )
     # The cache has its own idea of the windows, and forgets what lies outside those.
     if weights.windows != attention_windows(base):
-        raise NotFusableError("the config's windows or layers disagree with the base's")
+        raise NotFusableError("the config's windows or layers disagree with the model's")
     heads = {tuple(w.outputs for w in mixer.qkv) for mixer in weights.attentions.values()}
     rules = {(mixer.rule[:5], mixer.rule.taps) for mixer in weights.deltas.values()}
     if len(heads) > 1 or len(rules) > 1:

@@ -51,7 +51,7 @@ def own_device(asked: str | None, device_map: str | None = None) -> str | None:
         return asked
     if device_map:
         raise ValueError(
-            "--device-map spreads one base over the devices, so start a single process with it"
+            "--device-map spreads one model over the devices, so start a single process with it"
         )
     if asked is None and os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true":
         return "cpu"

@@ -45,7 +45,7 @@ def continued_head(base: PreTrainedModel, source: str) -> Head:
     """Return the head that `source` stands for, as one that belongs to this base."""
     with warnings.catch_warnings():
         # That is expected of a fine-tune. An unrelated base's head still gets its warning.
-        warnings.filterwarnings("ignore", ".* was made for a base whose weights differ from")
+        warnings.filterwarnings("ignore", ".* was made for a model whose weights differ from")
         stored = load_head(base, source)
     if len(stored.layers) > 1:
         warnings.warn(

@@ -27,7 +27,7 @@ def own_method(drafter: StoredDrafter | StoredModel, base: ModelSpec) -> dict[st
     if declared_layers(files.config) or family_for(model_type_of(files.config)):
         raise CheckpointError(
             f"vLLM would take the MTP head of {files.source}, and not the model, as it does for "
-            f"any of that family; give a head for the base, {remedy}"
+            f"any of that family; give a head for the model, {remedy}"
         )
     if word := _METHOD_IN_A_NAME.search(files.address):
         raise CheckpointError(

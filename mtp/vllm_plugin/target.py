@@ -24,7 +24,7 @@ def check_shape(head: HeadConfig, vllm_config: VllmConfig) -> None:
         raise CheckpointError(
             f"{_made_for(head, vllm_config)} with a vocabulary of {head.vocab_size} and hidden "
             f"size {head.hidden_size}, but {target.model} has {vocab_size} and {hidden_size}; "
-            "serve that base, or train a head for this one with `mtp train`"
+            "serve that model, or train a head for this one with `mtp train`"
         )
 
 
@@ -52,7 +52,7 @@ def state_factors(head: HeadConfig, vllm_config: VllmConfig) -> Tensor | None:
     if _FINAL_NORM not in checkpoint.listed:
         raise CheckpointError(
             f"{_made_for(head, vllm_config)}, and needs tensor {_FINAL_NORM!r} to take the states "
-            f"of {target.model}, which has none; serve that base"
+            f"of {target.model}, which has none; serve that model"
         )
     gain = checkpoint.read(_FINAL_NORM, checkpoint.listed[_FINAL_NORM]).float()
     gain = gain.abs().clamp_min(_LEAST_GAIN).copysign(gain)
@@ -117,4 +117,4 @@ def _is_rescaling(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
 
 
 def _made_for(head: HeadConfig, vllm_config: VllmConfig) -> str:
-    return f"{vllm_config.speculative_config.model} was made for {head.base_model or 'a base'}"
+    return f"{vllm_config.speculative_config.model} was made for {head.base_model or 'a model'}"

@@ -8,7 +8,7 @@ import mtp
 from tests import families, tiny
 
 IDS, HIDDEN = tiny.random_ids(1, 9), 2 * tiny.random_hidden(1, 9)
-pytestmark = pytest.mark.filterwarnings("ignore:.*made for a base whose weights differ")
+pytestmark = pytest.mark.filterwarnings("ignore:.*made for a model whose weights differ")
 
 
 def assert_drafts_as(head, saved):

@@ -54,7 +54,7 @@ def test_inspect_reports_problems(clean, tmp_path, capsys):
     places = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
     variants.write_index(folder, places | {"model.layers.9.weight": "gone.safetensors"})
     assert run("inspect", folder) == 0
-    assert "the base is not" in capsys.readouterr().out
+    assert "the model is not" in capsys.readouterr().out
 
 
 def test_a_bases_name_cannot_steer_the_terminal(clean, tmp_path, capsys):

@@ -73,13 +73,13 @@ def test_a_base_is_never_left_random(ernie):
     tensors = tiny.save_ernie(ernie)
     del tensors["model.layers.1.self_attn.q_proj.weight"]
     tiny.write_tensors(ernie, tensors)
-    with pytest.raises(ValueError, match=r"lacks 1 of the base's tensors.*q_proj"):
+    with pytest.raises(ValueError, match=r"lacks 1 of the model's tensors.*q_proj"):
         load(ernie)
 
 
 def test_a_head_or_a_file_is_no_base(ernie, tmp_path):
     assert main(["extract", str(ernie), "--out", str(tmp_path / "head")]) == 0
-    with pytest.raises(ValueError, match=f"is a head; give its base, {ernie}"):
+    with pytest.raises(ValueError, match=f"is a head; give its model, {ernie}"):
         load(tmp_path / "head")
     with pytest.raises(ValueError, match="give the model's folder"):
         load(ernie / "model.safetensors")

@@ -94,7 +94,7 @@ def test_a_bundle_carries_a_smaller_model(run, root, tmp_path, monkeypatch, smal
 
 def test_a_bundle_refuses_a_larger_model(run, tmp_path):
     words = ["bundle", "small", "--head", "large", "--out", tmp_path / "bundle"]
-    assert "no smaller than the base" in run(*words, status=1).err
+    assert "no smaller than the main model" in run(*words, status=1).err
 
 
 def test_inspect_describes_a_model_without_a_head_and_still_fails(run):

@@ -75,7 +75,7 @@ def test_sixteen_bits_give_the_fp32_text(save, run, loads, dtype, shard):
 
     _, notes = run("generate", model, "--compare")
     assert dtypes(loads[1:]) == [dtype, F32]
-    assert "The base ran on the fused target." in notes
+    assert "The model ran on fused-mtp's kernels." in notes
 
 
 def test_eval_loads_one_fp32_model_and_only_for_peers(save, run, loads):
@@ -90,7 +90,7 @@ def test_eval_loads_one_fp32_model_and_only_for_peers(save, run, loads):
     assert [entry["target"] for entry in figures.values()] == [None, "fused", "fused", None, None]
     assert figures["ours"]["differing_prompts"] == []
     assert "float32 (ours from bfloat16 weights)" in notes
-    assert "For ours, ours:0, the base ran on the fused target." in notes
+    assert "For ours, ours:0, the model ran on fused-mtp's kernels." in notes
 
 
 @pytest.mark.parametrize("other", [F32, F16])
@@ -151,7 +151,7 @@ def test_the_general_target_gets_a_true_fp32_model(save, run, loads, settings, e
     assert (out["weights_dtype"], out["stats"]["target"]) == ("float32", "general")
     reason = out["stats"]["target_reason"]
     assert reason
-    said = f"the general target, its own forward, and not the fused one: {reason}."
+    said = f"its own forward, and not on fused-mtp's kernels: {reason}."
     assert said in run("generate", model)[1]
     report, notes = run("eval", model, "--methods", "ours", "--json")
     assert report["overall"]["methods"]["ours"]["target_reason"] == reason

@@ -105,7 +105,7 @@ def test_it_loads_as_the_other_commands_do(guessable, tmp_path, capsys, kind):
 
     assert while_serving([*words, "--device", "cpu"], ask) == (Path(words[0]).name, expected)
     notes = capsys.readouterr().err
-    assert ("has no MTP head" in notes, "runs on the fused target" in notes) == (True, True)
+    assert ("has no MTP head" in notes, "runs on fused-mtp's kernels" in notes) == (True, True)
 
 
 @pytest.mark.usefixtures("threads")

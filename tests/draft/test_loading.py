@@ -105,7 +105,7 @@ def test_a_head_that_fits_comes_before_the_model_that_has_it(tmp_path):
 def test_a_model_that_is_no_smaller_is_refused(folders):
     base = load(folders / "small")
     for larger in (folders / "large", folders / "large.gguf", load(folders / "large"), base):
-        with pytest.raises(mtp.CheckpointError, match="no smaller than the base"):
+        with pytest.raises(mtp.CheckpointError, match="no smaller than the main model"):
             mtp.load_head(base, larger)
     with pytest.raises(NoHeadError, match="small has no MTP head"):
         mtp.load_head(base, folders / "small")
@@ -121,7 +121,9 @@ def test_tokens_may_be_added_but_not_changed(folders, tmp_path, large):
     ids = stored["model"]["vocab"]
     ids["a"], ids["b"] = ids["b"], ids["a"]
     path.write_text(json.dumps(stored))
-    example = f"2 of 256 differ, such as id {ids['b']}, which is 'b' there and 'a' in the base"
+    example = (
+        f"2 of 256 differ, such as id {ids['b']}, which is 'b' there and 'a' in the main model"
+    )
     with pytest.raises(mtp.CheckpointError, match=example):
         mtp.load_head(base, tmp_path)
 

@@ -121,7 +121,7 @@ def shift_tokens(base):
     [
         (steer_the_last_token, "logits differ"),
         (add_noise, "logits differ"),
-        (drop_out, "base.eval()"),
+        (drop_out, "model.eval()"),
         (shift_tokens, "logits differ"),
         (compile_forward, ""),
         (compile_a_part, ""),
@@ -232,7 +232,7 @@ TEXT = dict.fromkeys(("one row", "a batch"), "")
         ("BloomForCausalLM", {}, TEXT),
         ("BartForCausalLM", {}, TEXT | {"a batch": "logits differ"}),
         ("Llama4ForCausalLM", {}, TEXT | {"a batch": "chunked attention"}),
-        ("RwkvForCausalLM", {}, dict.fromkeys(TEXT, "the base")),
+        ("RwkvForCausalLM", {}, dict.fromkeys(TEXT, "the model")),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

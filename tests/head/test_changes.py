@@ -34,7 +34,7 @@ def replace_embeddings(base):
     base.model.embed_tokens.weight = torch.nn.Parameter(tiny.random_hidden(tiny.VOCAB))
 
 
-@pytest.mark.filterwarnings("ignore:.*made for a base whose weights differ")
+@pytest.mark.filterwarnings("ignore:.*made for a model whose weights differ")
 @pytest.mark.parametrize("change", [assign, replace_lm_head, replace_embeddings])
 def test_it_follows_its_bases_new_matrices(tmp_path, change):
     base, head, _ = tiny.ernie_with_head(tmp_path)

@@ -106,7 +106,7 @@ def test_can_be_copied_after_use():
         ((None, HIDDEN), "one of next_token_ids and inputs_embeds"),
         ((IDS[:, 1:], HIDDEN), r"next_token_ids must be \[2, 11\]"),
         ((IDS, HIDDEN[..., 1:]), r"base_hidden must be \[batch, seq, 64\]"),
-        ((IDS, HIDDEN.half()), "load the head after moving or casting the base"),
+        ((IDS, HIDDEN.half()), "load the head after moving or casting the model"),
     ],
 )
 def test_names_a_bad_input(arguments, message):

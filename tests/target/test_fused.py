@@ -129,5 +129,5 @@ def test_inputs_of_another_base_are_refused():
             mtp.generate(base, None, inputs_embeds=torch.ones(1, 200, width), max_new_tokens=3)
     other, _ = tiny.guessable_model(num_hidden_layers=1)
     first = other.generate(tiny.random_ids(1, 5), max_new_tokens=2, return_dict_in_generate=True)
-    with pytest.raises(ValueError, match="cache is of another base"):
+    with pytest.raises(ValueError, match="cache is of another model"):
         mtp.generate(base, None, first.sequences, past_key_values=cache_of(first), max_new_tokens=2)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 SOURCE_ATTRIBUTE = "_gguf_source"  # of a model that `mtp.load` read from a GGUF
 
-_ORIGINAL = "mtp.load_head(base, ORIGINAL) or --head ORIGINAL"
+_ORIGINAL = "mtp.load_head(model, ORIGINAL) or --head ORIGINAL"
 
 
 class DroppedHeadError(NoHeadError):
@@ -58,7 +58,7 @@ def head_of_base(
             sizes = file.size(".embedding_length"), file.base_layers
         except CheckpointError as error:
             if known:
-                raise NoHeadError(f"can't look for a head in the base's file: {error}") from error
+                raise NoHeadError(f"can't look for a head in the model's file: {error}") from error
             continue
         if sizes != (config.hidden_size, config.num_hidden_layers):
             continue
@@ -104,5 +104,5 @@ def _no_head(name: str, file: GgufFile | None) -> NoHeadError:
     return DroppedHeadError(
         f"{name} is a GGUF without the MTP head that {family} models come with; load that with "
         f"{_ORIGINAL}, where ORIGINAL is the repository or folder that the file was converted "
-        f"from{f' (it names {origin} as its base)' * bool(origin)}"
+        f"from{f' (it names {origin} as its source)' * bool(origin)}"
     )

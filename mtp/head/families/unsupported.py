@@ -23,7 +23,7 @@ UNSUPPORTED = (
     Unsupported(
         "Nemotron", ANY_HEAD, "nemotron_h", "its attention and experts are separate layers"
     ),
-    Unsupported("Gemma 4's assistant", r"^pre_projection\.", "", "it reads the base's own cache"),
+    Unsupported("Gemma 4's assistant", r"^pre_projection\.", "", "it reads the model's own cache"),
     Unsupported(
         "EAGLE",
         r"^(?:fc\.weight$|midlayer\.|d2t$)",

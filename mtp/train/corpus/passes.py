@@ -21,14 +21,14 @@ from mtp.target.runner import input_device
 from mtp.train.corpus.shards import STATE_DTYPE
 
 NOT_FINITE = (
-    "the base's {} are not finite; if it ran in float16, start a new run with --dtype bfloat16 "
+    "the model's {} are not finite; if it ran in float16, start a new run with --dtype bfloat16 "
     "or float32"
 )
 _ROLLBACK_COPIES = 3  # of a recurrent state
 
 
 def no_use_for_a_head(reason: str) -> ValueError:
-    return ValueError(f"this base would never use a head, as {reason}; choose another base")
+    return ValueError(f"this model would never use a head, as {reason}; choose another model")
 
 
 class Passes:

@@ -58,7 +58,7 @@ def estimate(base: PreTrainedModel, settings: Settings, in_4bit: bool) -> Estima
         config = replace(find_head(settings.init).config, num_nextn_predict_layers=1)
         if config.hidden_size != hidden_size:
             raise CheckpointError(
-                f"{settings.init} was made for a base of hidden size {config.hidden_size}, but "
+                f"{settings.init} was made for a model of hidden size {config.hidden_size}, but "
                 f"this one has {hidden_size}; leave out --init"
             )
     parameters, trained = _count_parameters(config)

@@ -84,7 +84,7 @@ def _compare(folder: RunFolder, stored: dict[str, Any], wanted: dict[str, Any]) 
     # a checkpoint that transformers loaded, as it did every packed one in earlier releases.
     if stored["precision"] not in (wanted["precision"], wanted["precision"].partition(" (")[0]):
         raise refuse(
-            f"with a {stored['precision']} base, and this one is {wanted['precision']}",
+            f"with a {stored['precision']} model, and this one is {wanted['precision']}",
             "load it in the same way to resume, or ",
         )
     if not same_fingerprint(stored["base_fingerprint"], wanted["base_fingerprint"]):

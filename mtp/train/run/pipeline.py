@@ -163,8 +163,8 @@ def _check_memory(head: Head, settings: Settings, world: World) -> None:
     needed, free = training_bytes(head.config, settings), free_bytes(device, world.on_this_machine)
     if needed > free:
         raise ValueError(
-            f"training needs about {decimal(round(needed))} on {device} beside the base and the "
-            f"head, and {decimal(free)} are free; free some, or load the base with --load-in-4bit "
+            f"training needs about {decimal(round(needed))} on {device} beside the model and the "
+            f"head, and {decimal(free)} are free; free some, or load the model with --load-in-4bit "
             "or a --device-map that leaves room there. --dry-run gives the sizes"
         )
 
@@ -182,7 +182,7 @@ def _warn_of_bias(base: PreTrainedModel) -> None:
     bias = getattr(base.get_output_embeddings(), "bias", None)
     if bias is not None and (bias.is_meta or bias.any()):
         warnings.warn(
-            "The base's output layer has a bias, which a head leaves out. The text will be the "
+            "The model's output layer has a bias, which a head leaves out. The text will be the "
             "same, but fewer drafts may be accepted than the held-out figures say.",
             stacklevel=1,
         )

@@ -91,7 +91,7 @@ class Trainer:
         if not (torch.nn.utils.clip_grad_norm_(self._parameters, 1.0) + sums[0]).isfinite():
             raise FloatingPointError(
                 f"the loss is not finite at step {self.steps_done + 1}, and nothing of that step "
-                "was saved; if the base ran in float16, start a new run with --dtype bfloat16 or "
+                "was saved; if the model ran in float16, start a new run with --dtype bfloat16 or "
                 "float32, and otherwise with another --seed"
             )
         warmup = (self.steps_done + 1) / recipe.warmup_steps
