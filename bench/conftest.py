@@ -1,4 +1,11 @@
-"""Options, cases and timing for the microbenchmarks. See docs/benchmarks.md."""
+"""Options, cases and timing for the microbenchmarks. `pytest bench --help` lists the options.
+
+Each case is checked against a reference and then timed with cold caches, on a GPU as a CUDA graph.
+A row is one text with a context of 512, or less above 64 rows. Without a GPU the report adds the
+Triton kernels' launches, registers and spills for sm90, and, for hidden sizes up to 1,024, their
+bytes over the minimum. "All bytes" counts each program's reads of the activations, which a real
+cache would absorb.
+"""
 
 import os
 import time
@@ -46,14 +53,22 @@ def positive(text):
 
 def pytest_addoption(parser):
     add = parser.getgroup("fused-mtp").addoption
-    add("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    add("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES), help="default: all that fit")
     add("--hidden", type=positive, help="a hidden size, in place of --shapes")
-    add("--rows", nargs="+", type=positive, default=ROWS)
+    add("--rows", nargs="+", type=positive, default=ROWS, help=f"default: {ROWS}")
     add("--dtype", choices=DTYPES, help="default: fp32 CPU, bf16 GPU")
     add("--weights", choices=[*DTYPES, *QUANTIZED], help="our weights' type; default: --dtype")
     add("--operations", nargs="+", choices=[*STAGES, "step"], default=[*DRAFT_STAGES, "step"])
-    add("--methods", nargs="+", choices=METHODS, default=METHODS)
-    add("--sweep", action="store_true", help="time other tiles, in place of the peers")
+    add(
+        "--methods",
+        nargs="+",
+        choices=METHODS,
+        default=METHODS,
+        help="eager is plain torch, or for the step transformers' modules with the whole lm_head, "
+        "and compile is torch.compile of that. fused-norm is torch's rms_norm and BLAS, or for the "
+        "projection on a GPU, one kernel for both norms (vLLM's if it is installed) and cuBLAS",
+    )
+    add("--sweep", action="store_true", help="time each tile setting halved and doubled")
     add("--budget", type=float, default=float("inf"), help="skip what is left after these seconds")
     add("--out", type=Path, default=Path("results"), help="the folder for the results")
 

@@ -13,6 +13,11 @@ Only vLLM's newer model runner has DSpark, and on a CPU that takes the official 
 
     PYTHONPATH=.venv-vllm/official:SITE:. VLLM_TARGET_DEVICE=cpu TRITON_INTERPRET=1 \\
         .venv-vllm/bin/python bench/drafter_oracles.py --cases dspark
+
+DeepSeek's form of DSpark and SpecForge's list of layers are not covered. vLLM differs from
+speculators' own model in two cases, which this avoids, and in which we follow speculators. With
+`sliding_window_non_causal: false`, vLLM makes even DFlash's full-attention layers causal. And vLLM
+0.32's CPU kernel gives every layer's context keys the first layer's norm.
 """
 
 import argparse

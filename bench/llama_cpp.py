@@ -1,7 +1,11 @@
 """`mtp eval` with llama.cpp as more peers, on the same token ids and number of threads.
 
-A llama-server for each weight type and setting runs on the loopback interface until the end. If
-MODEL is a GGUF file, both sides run that file.
+If MODEL is a GGUF file, both sides run that file. Of a checkpoint, llama.cpp gets each of --types.
+Those files are written for a plain Llama, and for other models the error names the file to make.
+
+A llama-server for each weight type and setting runs on the loopback interface until the end, with
+one slot and no prompt cache. Each side starts once the other's threads are idle. llama.cpp's time
+after the first token is its own figure, without HTTP.
 """
 
 import argparse
