@@ -5,12 +5,9 @@ nothing, so its acceptance is planted: it runs as usual, and its first guess is 
 """
 
 import argparse
-import json
 import multiprocessing
 import random
-import shlex
 import statistics
-import subprocess
 import tempfile
 import time
 from collections import defaultdict
@@ -21,7 +18,7 @@ from unittest.mock import patch
 import torch
 
 import mtp
-from bench import hardware
+from bench import hardware, llama_bench
 from bench.loading import resident
 from mtp.cli.options import add_draft_vocab_option, at_least
 from mtp.draft.model import ModelProposer
@@ -112,11 +109,9 @@ def ours(arguments):
 
 def peer(words, arguments):
     """Return a llama-bench's speeds, at the best of any settings that `words` list."""
-    command = [*words, "-m", arguments.file, "-t", str(torch.get_num_threads()), "-o", "json"]
-    command += ["-p", str(arguments.prompt_tokens), "-n", str(arguments.new_tokens), "-r", "1"]
-    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    sizes = ["-p", str(arguments.prompt_tokens), "-n", str(arguments.new_tokens), "-r", "1"]
     speeds = defaultdict(float)
-    for test in json.loads(output[output.index("[") :]):
+    for test in llama_bench.results([*words, *sizes], arguments.file):
         name = PLAIN if test["n_gen"] else PROMPT
         speeds[name] = max(speeds[name], test["avg_ts"])
     return speeds
@@ -162,14 +157,7 @@ def main(words=None):
         help="thrice as many with drafts (default: 32)",
     )
     add("--repeats", type=at_least(1), default=3, help="default: %(default)s")
-    add(
-        "--peer",
-        type=lambda text: (text.partition("=")[0], shlex.split(text.partition("=")[2])),
-        action="append",
-        default=[],
-        metavar="NAME=COMMAND",
-        help="a llama-bench with its settings, such as `-fa 0,1`",
-    )
+    llama_bench.add_peer_option(parser, "a llama-bench with its settings, such as `-fa 0,1`")
     run(parser.parse_args(words))
 
 

@@ -4,10 +4,7 @@ All measurements take turns in one run, so that a change in load moves them alik
 """
 
 import argparse
-import json
-import shlex
 import statistics
-import subprocess
 import sys
 from collections import defaultdict
 from functools import partial
@@ -15,7 +12,7 @@ from functools import partial
 import torch
 
 import mtp
-from bench import hardware
+from bench import hardware, llama_bench
 from bench.base_passes import FusedPasses, plain_pass, weights_read
 from bench.timing import timed
 from mtp.cli.models import Models, prepare
@@ -61,22 +58,20 @@ def median_seconds(base, arguments):
             for name, function in functions.items():
                 seconds[name].append(timed(function, base.device)[0])
             for peer, words in arguments.peer * (turn >= WARM_UPS):
-                for name, took in llama_bench(words, arguments.model, context):
+                for name, took in peer_seconds(words, arguments.model, context).items():
                     peers[peer, name].append(took)
     ours = {name: statistics.median(times[WARM_UPS:]) for name, times in seconds.items()}
     return ours, {key: statistics.median(times) for key, times in peers.items()}
 
 
-def llama_bench(words, file, context):
-    """Yield the name of ours that matches each of its tests, and that test's best seconds."""
-    command = [*words, "-m", file, "-t", str(torch.get_num_threads()), "-o", "json"]
-    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    for test in json.loads(output[output.index("[") :]):
-        rows, seconds = test["n_prompt"], min(test["samples_ns"]) / 1e9
-        if test["n_gen"]:
-            yield fused_name(1), seconds / test["n_gen"]
-        else:
-            yield PROMPT if rows == context else fused_name(rows), seconds
+def peer_seconds(words, file, context):
+    """Return each test's seconds at its best setting, under the name of ours that matches it."""
+    seconds = defaultdict(list)
+    for test in llama_bench.results(words, file):
+        rows, tokens = test["n_prompt"], test["n_gen"]
+        name = fused_name(1) if tokens else PROMPT if rows == context else fused_name(rows)
+        seconds[name].append(min(test["samples_ns"]) / 1e9 / (tokens or 1))
+    return {name: min(times) for name, times in seconds.items()}
 
 
 def report(seconds, peers, size, context):
@@ -143,13 +138,9 @@ def main(words=None):
     add("--repeats", type=at_least(1), default=15, help="default: 15")
     add("--check", action="store_true", help="compare texts with plain fp32 decoding's")
     add("--rows-only", action="store_true", help="time neither the prompt nor transformers")
-    add(
-        "--peer",
-        type=lambda text: (text.partition("=")[0], shlex.split(text.partition("=")[2])),
-        action="append",
-        default=[],
-        metavar="NAME=COMMAND",
-        help="a llama-bench with its tests, such as `-n 8 -p 4,100`, to run on the same GGUF file",
+    llama_bench.add_peer_option(
+        parser,
+        "a llama-bench with its tests, such as `-n 8 -p 4,100`, to run on the same GGUF file",
     )
     try:
         run(parser.parse_args(words))
