@@ -59,20 +59,22 @@ def draw(report: Mapping[str, Any], path: Path) -> None:
         _draw_acceptance(acceptance, methods, colours)
     else:
         speed = figure.subplots()
-    _draw_speed(speed, report, colours)
-    title = printable(report["settings"]["model"])
+    is_relative = all(methods[name]["speed_up"] for name in colours)
+    _draw_speed(speed, report, colours, is_relative)
+    model = report["settings"]["model"]
+    title = printable(Path(model).name if Path(model).is_absolute() else model)  # Plots get shared.
     figure.suptitle(title, x=0.01, ha="left", size=14, weight="bold", color=_INK, parse_math=False)
-    figure.supxlabel(
-        f"{conditions(report)}. Whiskers are 95% intervals.", size=9, color=_FAINT, parse_math=False
-    )
+    caption = f"{conditions(report)}.{' Whiskers are 95% intervals.' * is_relative}"
+    figure.supxlabel(caption, size=9, color=_FAINT, parse_math=False)
     with writing(path) as staged:
         figure.savefig(staged)
 
 
-def _draw_speed(axes: Axes, report: Mapping[str, Any], colours: Mapping[str, str]) -> None:
+def _draw_speed(
+    axes: Axes, report: Mapping[str, Any], colours: Mapping[str, str], is_relative: bool
+) -> None:
     categories = report["categories"] if 1 < len(report["categories"]) <= _MOST_CATEGORIES else {}
     groups = [report["overall"], *categories.values()]
-    is_relative = all(report["overall"]["methods"][name]["speed_up"] for name in colours)
     width, highest = 0.84 / len(colours), 0.0
     for index, (name, colour) in enumerate(colours.items()):
         for place, group in enumerate(groups):
@@ -102,7 +104,7 @@ def _draw_speed(axes: Axes, report: Mapping[str, Any], colours: Mapping[str, str
     if len(groups) * max(map(len, names)) > 105:
         axes.tick_params("x", labelrotation=30)
     axes.get_xticklabels()[0].set_fontweight("bold")
-    headroom = 1.22 + 0.12 * (len(colours) // 4)  # For the legend's rows.
+    headroom = 1.26 + 0.12 * (len(colours) // 4)  # For the legend's rows.
     axes.set(xlim=(-0.55, len(groups) - 0.45), ylim=(0, max(highest, is_relative) * headroom))
     legend = axes.legend(loc="upper left", ncols=4, fontsize=9, edgecolor="none", framealpha=1)
     legend.set_in_layout(False)
