@@ -20,6 +20,7 @@ class Update:
     deltas: list[Delta] = field(default_factory=list)
     logprobs: list[tuple[int, Logprobs]] = field(default_factory=list)
     finish_reason: str | None = None
+    token_ids: list[int] = field(default_factory=list)
 
     def text(self, kind: type) -> str:
         return "".join(d.text for d in self.deltas if type(d) is kind and hasattr(d, "text"))
@@ -32,6 +33,7 @@ def merged(updates: Iterable[Update]) -> list[Update]:
         total = sums.setdefault(update.index, Update(update.index))
         total.deltas += update.deltas
         total.logprobs += update.logprobs
+        total.token_ids += update.token_ids
         total.finish_reason = update.finish_reason
     return [sums[index] for index in sorted(sums)]
 
@@ -50,6 +52,7 @@ class Choice:
         self._stops = StopStrings(settings.stop_strings)
         self._silent_ends, self._has_called = settings.silent_ends, False
         self.count = 0  # of tokens, up to the one that ended it
+        self._sent = 0
         self.is_finished = False
 
     def advance(
@@ -76,7 +79,10 @@ class Choice:
             update.finish_reason = "tool_calls" if self._has_called else "stop"
         elif self.is_finished:
             update.finish_reason = "length"
-        return update if update.deltas or update.logprobs or self.is_finished else None
+        if not (update.deltas or update.logprobs or self.is_finished):
+            return None
+        update.token_ids, self._sent = list(tokens[self._sent : self.count]), self.count
+        return update
 
     def _read(self, text: str) -> list[Delta]:
         if self._reader is None:

@@ -64,7 +64,8 @@ class Completion(_Choices):
                 self.model.tokenizer, update.logprobs, self._offsets[index]
             )
         ending = {"logprobs": logprobs, "finish_reason": update.finish_reason}
-        return {"index": index, "text": text} | ending
+        ids = {"token_ids": update.token_ids} if self.body.return_token_ids else {}
+        return {"index": index, "text": text} | ids | ending
 
 
 class ChatCompletion(_Choices):

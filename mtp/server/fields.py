@@ -160,6 +160,7 @@ class CompletionBody(Body):
     echo: bool = False
     suffix: str = ""
     best_of: Count | None = None
+    return_token_ids: bool = False  # as in vLLM
 
     @model_validator(mode="after")
     def _settle(self) -> Self:

@@ -56,7 +56,7 @@ class Reply(ABC):
     def add_chat_job(self, body: ChatBody) -> None:
         dialect = self.model.dialect
         if body.tools and body.tool_choice != "none" and not dialect.takes_tools:
-            raise unsupported("tools", "the model has no form of call that we know; leave them out")
+            raise unsupported("tools", "the chat template has no known tool calls; leave them out")
         prompt = chat_prompt(self.model, body)
         asked = prompt.text, body.tools, body.tool_choice
         try:

@@ -108,6 +108,17 @@ def test_it_loads_as_the_other_commands_do(guessable, tmp_path, capsys, kind):
     assert ("has no MTP head" in notes, "runs on fused-mtp's kernels" in notes) == (True, True)
 
 
+def test_it_writes_a_corpus_for_training(guessable, tmp_path):
+    def train(_):
+        words = ["--out", tmp_path, "--tokens", 1000, "--epochs", 1]
+        server = ["--server", f"http://127.0.0.1:{port}/v1"]
+        return main(["train", *map(str, [guessable[0], *words, *server])])
+
+    port = free_port()
+    assert while_serving(guessable, train, port) == 0
+    assert (tmp_path / "model.safetensors").is_file()
+
+
 @pytest.mark.usefixtures("threads")
 def test_the_name_head_none_and_threads(guessable, monkeypatch, capsys):
     monkeypatch.chdir(Path(guessable[0]).parents[1])

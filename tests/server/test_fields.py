@@ -131,6 +131,17 @@ def test_prompts_may_be_a_list_or_tokens_and_be_echoed(client, plain):
     assert [streamed_text(chunks, index) for index in (0, 1)] == ["Once" + once, "Twice" + twice]
 
 
+def test_a_completion_can_come_with_its_token_ids(client, plain):
+    asked = {"extra_body": {"return_token_ids": True}}
+    reply = client.complete("Once", **asked)
+    ids = reply.choices[0].token_ids
+    assert len(ids) == reply.usage.completion_tokens
+    rest = client.complete(plain.ids("Once") + ids[:5], max_tokens=3, **asked)
+    assert rest.choices[0].token_ids == ids[5:8]
+    chunks = client.complete("Once", stream=True, **asked)
+    assert [token for chunk in chunks for c in chunk.choices for token in c.token_ids] == ids
+
+
 def test_an_answer_ends_with_the_context(client):
     reply = client.complete("x" * 2045, max_tokens=10**9)
     assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (2048, "length")
