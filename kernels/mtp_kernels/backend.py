@@ -144,10 +144,11 @@ def _is_interpreted() -> bool:
 def _cpu_obstacle(tensors: list[Tensor]) -> str | None:
     if not _HAS_NUMBA:
         return "needs the numba package: install it"
-    # vLLM 0.32's CPU engine can't start after Numba, and a named device turns off our remedy.
-    engine = os.environ.get("VLLM_ENABLE_V1_MULTIPROCESSING"), os.environ.get("VLLM_TARGET_DEVICE")
-    if engine == ("0", "cpu") and "vllm" in sys.modules and "numba" not in sys.modules:
-        return "would keep vLLM's engine from starting in this process: unset VLLM_TARGET_DEVICE"
+    # vLLM 0.32's CPU engine can't start after Numba, unless vLLM has taken our plugin's platform.
+    is_engine_here = os.environ.get("VLLM_ENABLE_V1_MULTIPROCESSING") == "0"
+    is_harmless = "numba" in sys.modules or "mtp.vllm_plugin.platform" in sys.modules
+    if is_engine_here and "vllm" in sys.modules and not is_harmless:
+        return "would keep vLLM's CPU engine from starting in this process: use another process"
     # The kernels read memory by address, which torch can neither trace nor transform.
     if (
         torch.compiler.is_compiling()

@@ -1,5 +1,6 @@
 """Serving a head in vLLM. vLLM finds `register` and `choose_platform` through entry points."""
 
+import os
 from importlib.metadata import entry_points
 
 from mtp.vllm_plugin.speculation import speculative_config
@@ -20,11 +21,12 @@ def register() -> None:
 
 
 def choose_platform() -> str | None:
-    """Name ours for a CPU engine that needs it, unless another package brings a platform."""
+    """Name ours for a CPU engine in the caller's process, unless another package brings one."""
     from vllm.platforms import cpu_platform_plugin
     from vllm.version import __version__
 
+    is_here = os.environ.get("VLLM_ENABLE_V1_MULTIPROCESSING") == "0"
     is_alone = len(entry_points(group="vllm.platform_plugins")) == 1
-    if trips_on_numba(__version__) and is_alone and cpu_platform_plugin():
+    if is_here and trips_on_numba(__version__) and is_alone and cpu_platform_plugin():
         return "mtp.vllm_plugin.platform.CpuPlatform"
     return None

@@ -116,8 +116,8 @@ class FusedMTP(nn.Module):
         if spares_numba(self._vllm_config):
             log.warning(
                 "The engine runs in your own process, where the CPU kernels would keep vLLM from "
-                "starting another. To draft faster, unset VLLM_TARGET_DEVICE, or start only "
-                "one and give "
+                "starting another. fused-mtp's platform plugin mends that, but isn't active: "
+                "docs/vllm.md has the causes. If you start only one engine, draft faster with "
                 f'additional_config={{"{BACKEND_KEY}": "cpu"}}.'
             )
         tokens = torch.arange(head.vocab_size) if self._draft_vocab is None else self._draft_vocab
@@ -131,7 +131,11 @@ class FusedMTP(nn.Module):
             f"{head.vocab_size} tokens{' in int8' if self._storage.is_int8 else ''}, "
             f"{self._storage.backend} backend, "
             + (f"the head alone ({obstacle})" if obstacle else "with lookup")
-            + (", draft_int8 not applied" if head.draft_int8 > self._storage.is_int8 else "")
+            + (
+                ", without the head's int8, which this back end lacks"
+                if head.draft_int8 > self._storage.is_int8
+                else ""
+            )
         )
 
     def _prepare_programs(self) -> None:

@@ -48,7 +48,6 @@ def spares_numba(vllm_config: VllmConfig) -> bool:
     """Say whether "auto" leaves out the CPU kernels, for the sake of the process's next engine.
 
     That takes an engine in the caller's process, without the platform in `platform.py`.
-    VLLM_TARGET_DEVICE=cpu passes over all platform plugins.
     """
     return (
         option(vllm_config, BACKEND_KEY, "auto") == "auto"

@@ -166,7 +166,7 @@ def test_numba_stays_out_of_a_process_whose_vllm_engine_would_fail_on_it():
     code = """
 import os, sys, types, torch
 from mtp_kernels.backend import resolve_backend
-os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_TARGET_DEVICE": "cpu"}
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 sys.modules["vllm"] = types.ModuleType("vllm")
 print(resolve_backend("auto", torch.ones(1)), "llvmlite" in sys.modules)
 """

@@ -4,6 +4,7 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file
+from vllm.platforms import current_platform
 
 import mtp
 from mtp.cli.main import main
@@ -136,7 +137,9 @@ def test_the_legacy_convention_with_five_drafts_and_a_local_argmax(llama, tmp_pa
     assert_as_reference(answers, Reference(llama, legacy=True), drafts=5, at_least=1.2)
 
 
+@cpu_build_only
 def test_engines_start_in_a_process_that_has_run_the_cpu_kernels(llama, log):
+    assert current_platform.is_cpu()  # That has vLLM choose its platform.
     assert resolve_backend("auto", torch.ones(1)) == "cpu"
     modules = set(sys.modules)
     for _ in range(2):
@@ -192,7 +195,7 @@ def test_a_fine_tune_and_settings_that_cost_drafts_are_warned_of(llama, tmp_path
         "sets max_model_len to 128",
         f"was made for tiny-llama, and {base} has other weights",
         "has 2 layers",
-        "draft_int8 not applied",
+        "without the head's int8",
     )
     for words, line in zip(expected, log, strict=True):
         assert words in line
