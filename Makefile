@@ -12,7 +12,7 @@ demo: .venv/installed
 	$(BIN)/mtp generate $(MODEL) "$(PROMPT)" --compare --max-new-tokens 160
 ifdef LLAMA_BIN
 	$(BIN)/python -m bench.llama_cpp $(MODEL) --llama-bin "$(LLAMA_BIN)" --gguf-dir results/gguf \
-		--types F16 --methods ours --sample 4
+		--types F16 --methods ours --sample 2 --max-new-tokens 160
 endif
 
 test: lint

@@ -133,8 +133,10 @@ def main(words=None):
             method, build = running.enter_context(serving(name, command))
             peers.append(method)
             versions[str(name)] = f"{build} {shlex.join(settings)}"
-        # Otherwise `ours` has the fp32 weights already.
-        wide = [MethodName("ours", variant=FLOAT32)] if evaluation.models.is_narrow else []
+        # Beside a peer on fp32 weights, we run on those too.
+        has_fp32 = MethodName("plain") in arguments.methods or "" in files or "F32" in files
+        needs_copy = has_fp32 and evaluation.models.is_narrow
+        wide = [MethodName("ours", variant=FLOAT32)] * needs_copy
         evaluation.run(peers, versions, wide)
 
 

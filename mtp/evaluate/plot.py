@@ -32,7 +32,12 @@ _FAMILIES = {
     "lookup": "prompt lookup",
     "compiled": "static cache, torch.compile",
 }
-_VARIANTS = {FLOAT32: "fp32 weights", "ngram": "n-grams"}
+_VARIANTS = {
+    FLOAT32: "fp32 weights",
+    "ngram": "n-grams",
+    "no-fa": "no flash attention",
+    "no-fa-ngram": "no flash attention, n-grams",
+}
 _INK, _FAINT = "#1f2933", "#6b7480"
 _MOST_METHODS = 8
 _MOST_CATEGORIES = 12

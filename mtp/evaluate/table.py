@@ -35,19 +35,27 @@ def _literal(text: str, style: str = "") -> Text:
 
 
 def _table(report: Mapping[str, Any]) -> Table:
+    """Leaves out empty columns, as "Speed-up" is without `plain`."""
+    rows = list(_rows(report))
+    filled = [n for n in range(len(_COLUMNS)) if any(cells and cells[n] for _, cells in rows)]
     table = Table(box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False, padding=(0, 1, 0, 0))
     table.add_column(overflow="fold")
-    for title in _COLUMNS:
-        table.add_column(title, justify="right", no_wrap=True)
+    for n in filled:
+        table.add_column(_COLUMNS[n], justify="right", no_wrap=True)
+    for name, cells in rows:
+        table.add_row(name, *(cells[n] for n in filled if cells))
+    return table
+
+
+def _rows(report: Mapping[str, Any]) -> Iterator[tuple[Text, tuple[str, ...]]]:
     categories = report["categories"] if len(report["categories"]) > 1 else {}
     for title, group in (*categories.items(), ("All", report["overall"])):
-        table.add_row(_literal(title, "bold"))
+        yield _literal(title, "bold"), ()
         for name, figures in group["methods"].items():
             differing, count = figures["differing_prompts"], group["prompts"]
             shares = zip(figures["accepted"], figures["drafted"][:_POSITIONS], strict=False)
             later = figures["after_first_token"]["tokens_per_second"]
-            table.add_row(
-                _literal(f" {name}"),
+            cells = (
                 f"{figures['tokens_per_second']:.1f}",
                 _ratio(figures["speed_up"]) if figures["speed_up"] else "",
                 f"{later:.1f}" if later else "",
@@ -56,7 +64,7 @@ def _table(report: Mapping[str, Any]) -> Table:
                 f"{1000 * figures['first_token_seconds']:.0f}",
                 "" if differing is None else f"{count - len(differing)}/{count}",
             )
-    return table
+            yield _literal(f" {name}"), cells
 
 
 def _ratio(ratio: Mapping[str, Any]) -> str:
@@ -102,18 +110,21 @@ def _kinds(settings: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _heads(methods: Mapping[str, Any], heads: list[str]) -> Iterator[str]:
-    """Rank several heads under each method that ran them all."""
-    rates: dict[str, list[tuple[float, str]]] = {}
+    """Rank several heads under each method that ran them all.
+
+    Where timing decides what is drafted, tokens per pass say little of a head.
+    """
+    runs: dict[str, list[tuple[Mapping[str, Any], str]]] = {}
     for name, figures in methods.items():
         if number := re.search(r"@(\d+)", name):
             label = f"{number[0]} {heads[int(number[1]) - 1]}"
-            rates.setdefault(name.replace(number[0], ""), []).append(
-                (figures["tokens_per_pass"], label)
-            )
-    for method, ranked in rates.items():
-        ranked.sort(key=lambda pair: -pair[0])  # Heads that tie keep their order.
-        ranking = ", ".join(f"{label} {rate:.3f}" for rate, label in ranked)
-        yield f"Heads by tokens per pass under {method}, best first: {ranking}."
+            runs.setdefault(name.replace(number[0], ""), []).append((figures, label))
+    for method, own in runs.items():
+        unit, digits = ("pass", 3) if method.startswith(("head:", "ours:")) else ("second", 1)
+        rates = [(figures[f"tokens_per_{unit}"], label) for figures, label in own]
+        rates.sort(key=lambda pair: -pair[0])  # Heads that tie keep their order.
+        ranking = ", ".join(f"{label} {rate:.{digits}f}" for rate, label in rates)
+        yield f"Heads by tokens per {unit} under {method}, best first: {ranking}."
 
 
 def _targets(methods: Mapping[str, Any]) -> Iterator[str]:
