@@ -3,6 +3,7 @@
 import argparse
 import json
 import secrets
+import sys
 import time
 import warnings
 from dataclasses import asdict
@@ -20,7 +21,6 @@ from mtp.cli.options import drafting_options, generate_options
 from mtp.cli.streamer import ColourStreamer, decode
 from mtp.data import chat
 from mtp.draft.head import AnyHead, draft_model, kind_of
-from mtp.draft.model import DraftModel
 from mtp.engine.stats import Stats
 from mtp.evaluate.text import describe_target, printable
 from mtp.generation.api import Output, generate
@@ -99,8 +99,7 @@ def describe_drafting(
     elif head is None:
         drafting = "drafted with lookup alone"
     else:
-        kind = f"the {head.kind}, through " if isinstance(head, DraftModel) else ""
-        drafting = f"drafted with {kind}{draft_model(head).describe()}"
+        drafting = f"drafter: {kind_of(head)}, on {draft_model(head).describe()}"
     seeded = f"; seed {seed}" if generate_options(arguments)["do_sample"] else ""
     target = printable(describe_target(stats.target, stats.target_reason))
     rate = f"Tokens came at {stats.tokens_per_pass:.2f} per pass"
@@ -193,8 +192,8 @@ class Answer:
         options, start = self._start()
         answer = self._answer(reference(options), start)
         self._notes.print(f"{_speed(len(answer['token_ids']), answer['seconds'])}.\n", style="dim")
-        title = f"With the {kind_of(head)}" if head else "With fused-mtp and no head"
-        self._notes.print(f"{title} (accepted drafts in green)", style="bold")
+        title = "With fused-mtp" + " (accepted drafts in green)" * sys.stdout.isatty()
+        self._notes.print(title, style="bold")
         return answer
 
     def _ours(self, head: AnyHead | None) -> dict[str, Any]:

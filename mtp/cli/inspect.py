@@ -54,7 +54,7 @@ def _lines(report: "Report") -> Iterator[str]:
         return
     if report.found_in != report.source:
         yield f"Found in: {report.found_in}"
-    yield f"Base:     {config['base_model'] or 'not recorded'}"
+    yield f"Made for: {config['base_model'] or 'not recorded'}"
     block = config.get("block_config")
     mlp = f"experts as in {block['model_type']}" if block else f"MLP {config['intermediate_size']}"
     yield (

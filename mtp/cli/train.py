@@ -168,7 +168,8 @@ def _train(arguments: argparse.Namespace, settings: "Settings") -> None:
         lines = [f"Saved the head in {out}."]
         lines += [f"{title}: {value}" for title, value in figures(outcome.record).items()]
         spare = (settings.deadline - time.monotonic()) / 60
-        if settings.fills_time and spare > max(0.25, _SPARE_SHARE * arguments.minutes):
+        is_worn = outcome.record["epochs"] >= settings.epochs
+        if settings.fills_time and is_worn and spare > max(0.25, _SPARE_SHARE * arguments.minutes):
             lines.append(
                 f"It ended {spare:.1f} minutes early, as further epochs would wear this corpus "
                 f"out. To use the time, give more {'--tokens' if settings.tokens else '--data'}."
@@ -225,7 +226,7 @@ def _print_estimate(arguments: argparse.Namespace, settings: "Settings") -> None
     bound = "about" if settings.tokens else "up to about"
     print(
         f"Head:         {needs.parameters:,} parameters, {size(needs.head_file)} on disk\n"
-        f"Base:         {size(needs.base)} in memory\n"
+        f"Model:        {size(needs.base)} in memory\n"
         f"Peak memory:  about {size(needs.writing_memory)} to write the corpus (less where the "
         f"device has less), {size(needs.training_memory)} to train\n"
         f"Peak disk:    {bound} {size(needs.disk)}, of which {size(needs.states)} for hidden states"

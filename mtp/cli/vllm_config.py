@@ -88,7 +88,7 @@ def _tuned(arguments: argparse.Namespace) -> dict[str, Any]:
     print(*lines, sep="\n", file=sys.stderr)
     if measured.noise > _MOST_NOISE:
         warnings.warn(
-            f"Like steps differed in time by {measured.noise:.0%}, so the schedule may be partly "
+            f"Repeated timings differed by {measured.noise:.0%}, so the schedule may be partly "
             "chance. Tune again while the machine is idle.",
             stacklevel=1,
         )

@@ -187,7 +187,7 @@ class DraftModel(ABC):
 
     @abstractmethod
     def describe(self) -> str:
-        """Say which code drafts, such as "the compiled kernels on cpu"."""
+        """Say which code drafts, such as "fused-mtp's CPU kernels"."""
 
 
 def output_shape(base: "PreTrainedModel") -> torch.Size | None:

@@ -136,7 +136,7 @@ class PublishedDraft(DraftModel):
             )
 
     def describe(self) -> str:
-        return f"the {DESCRIPTIONS[self._backend]} on {self.device}"
+        return DESCRIPTIONS[self._backend]
 
     def backend(self, trusts_kernels: bool) -> ResolvedBackend:
         return self._backend if trusts_kernels or not self._is_auto else "torch"

@@ -48,13 +48,12 @@ class SmallModel(DraftModel):
     def check_base(self, base: PreTrainedModel) -> None:
         if (shape := output_shape(base)) and shape[0] != self.base_vocabulary:
             raise ValueError(
-                f"the smaller model was loaded for a model with {self.base_vocabulary} tokens, and "
-                f"this one has {shape[0]}; load it for this model with mtp.load_head"
+                f"the smaller model was loaded for a main model with {self.base_vocabulary} "
+                f"tokens, and this one has {shape[0]}; load it again with mtp.load_head"
             )
 
     def describe(self) -> str:
-        code = "transformers' forward" if self.targets.obstacle(self.model) else "our kernels"
-        return f"{code} on {self.model.device}"
+        return "its own forward" if self.targets.obstacle(self.model) else "fused-mtp's kernels"
 
 
 @dataclass

@@ -26,7 +26,11 @@ from mtp_kernels.ops import Ops
 from mtp_kernels.settings import AttentionMetadata, Norm, Ranking
 from mtp_kernels.torch_norm import rms_norm
 
-DESCRIPTIONS = {"triton": "Triton kernels", "cpu": "compiled kernels", "torch": "torch operations"}
+DESCRIPTIONS = {
+    "triton": "fused-mtp's Triton kernels",
+    "cpu": "fused-mtp's CPU kernels",
+    "torch": "torch's operations",
+}
 MAX_GRAPHED_ENTRIES = 16
 _FEW_ENTRIES = 6  # Up to this many cost no more than one does.
 
@@ -93,7 +97,7 @@ def backend_of(head: Head) -> ResolvedBackend:
 def describe_step(head: Head) -> str:
     """Say which code drafts for this head."""
     block = "transformers' decoder layer and " if drafts_eagerly(head.config) else ""
-    return f"{block}the {DESCRIPTIONS[backend_of(head)]} on {head.output.device}"
+    return block + DESCRIPTIONS[backend_of(head)]
 
 
 class FusedStep:

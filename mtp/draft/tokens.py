@@ -39,7 +39,7 @@ def check_tokens(name: str, small: PreTrainedTokenizerBase, base: PreTrainedToke
             f"{name} has other tokens than {base.name_or_path}, so it can't draft for it: "
             f"{len(differing):,} of {len(common):,} differ, such as id {first}, which is "
             f"{own[first]!r} there and {wanted[first]!r} in the main model. Give a smaller model "
-            "of its own family"
+            "of the main model's family"
         )
 
 

@@ -70,7 +70,7 @@ def generate_on(
     if (config.num_beams or 1) > 1:
         raise ValueError(
             "mtp.generate does not support beam search, which gains nothing from drafts; pass "
-            "num_beams=1, or call base.generate"
+            "num_beams=1, or call model.generate"
         )
     given = generate_kwargs | ({} if input_ids is None else {"input_ids": input_ids})
     call = Call(

@@ -34,8 +34,8 @@ class ModelSpec:
             raise ValueError(f"{self.source} is a file; give the model's folder")
         if head := folder_config(named):
             raise ValueError(
-                f"{self.source} is a head; give its model, {head.base_model or 'not recorded'}, "
-                "as the model, and the head with --head"
+                f"{self.source} is a head; give it to --head, and as MODEL the one that it drafts "
+                f"for: {head.base_model or 'not recorded'}"
             )
         if adapter := named.adapter:
             require("a PEFT adapter", "peft", "peft")

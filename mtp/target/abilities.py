@@ -29,7 +29,7 @@ _REMEMBERED = 16
 def why_no_drafts(base: PreTrainedModel) -> str | None:
     """Say what rules drafts out, as far as the class and the config tell."""
     if base.config.is_encoder_decoder:
-        return "the model is an encoder-decoder model"
+        return "the model is an encoder-decoder"
     if not isinstance(base.get_output_embeddings(), nn.Module):
         return "the model has no output layer"
     try:

@@ -79,7 +79,7 @@ def test_a_base_is_never_left_random(ernie):
 
 def test_a_head_or_a_file_is_no_base(ernie, tmp_path):
     assert main(["extract", str(ernie), "--out", str(tmp_path / "head")]) == 0
-    with pytest.raises(ValueError, match=f"is a head; give its model, {ernie}"):
+    with pytest.raises(ValueError, match=f"is a head; .*drafts for: {ernie}"):
         load(tmp_path / "head")
     with pytest.raises(ValueError, match="give the model's folder"):
         load(ernie / "model.safetensors")

@@ -51,7 +51,7 @@ def test_train_and_then_generate(model, tmp_path, capsys):
     assert out == 2 * (tokenizer.decode(new, skip_special_tokens=True) + "\n")
     assert "The texts are equal" in notes
     assert re.search(r"12 tokens, .* The model ran \d+ times in place of 12|No draft was", notes)
-    assert "per pass; drafted with the compiled kernels on cpu" in notes
+    assert "per pass; drafter: MTP head, on fused-mtp's CPU kernels" in notes
 
 
 def test_expected_failures_are_one_line(model, tmp_path, capsys):

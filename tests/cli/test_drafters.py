@@ -49,7 +49,7 @@ def run(root, capsys, monkeypatch):
 def test_generate_and_chat_name_the_kind(run, monkeypatch):
     notes = run("generate", "large", "Hi", "--head", "small.gguf", *SHORT, *CHAINS, "--compare").err
     assert "The texts are equal" in notes
-    assert "drafted with the smaller model, through our kernels on cpu" in notes
+    assert "drafter: smaller model, on fused-mtp's kernels" in notes
     assert float(re.search(r"at (\S+) per pass", notes)[1]) > 1.5
     monkeypatch.setattr("sys.stdin", io.StringIO("Hi\nAgain\n"))
     notes = run("chat", "large", "--head", "small", *SHORT, *CHAINS).err
@@ -118,7 +118,7 @@ def test_a_published_drafter_is_described_bundled_and_given_to_vllm(run, tmp_pat
     assert re.match(rf"Kind: +{kind}\n", run("inspect", method).out)
     run("bundle", "deep", "--head", method, "--out", out := tmp_path / "bundle")
     assert json.loads(run("inspect", out, "--json").out)["kind"] == kind
-    assert f"drafted with the {kind}" in run("generate", out, "Hi", *SHORT, *CHAINS).err
+    assert f"drafter: {kind}" in run("generate", out, "Hi", *SHORT, *CHAINS).err
     config = json.loads(run("vllm-config", out, "--num-draft-tokens", 2).out)
     assert config == {"method": method, "model": str(out / "drafter"), "num_speculative_tokens": 2}
     notes = run("bundle", "large", "--head", method, "--out", tmp_path / "other", status=1).err

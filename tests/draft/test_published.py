@@ -194,7 +194,7 @@ def test_a_drafter_that_is_dropped_is_freed_with_its_graphs(tmp_path):
         ("dflash", {"dflash_config": {"mask_token_id": 2, "swa_window_size": 9}}, "swa_window"),
         ("dflash", {"dflash_config": {}}, "mask_token_id in its config must be"),
         ("dflash", {"model_type": "gemma4"}, "model_type = 'gemma4'"),
-        ("dflash", {"num_target_layers": 7}, "base with 7 layers, and this one has 8"),
+        ("dflash", {"num_target_layers": 7}, "model with 7 layers, and this one has 8"),
         ("dspark", {"markov_head_type": "rnn"}, "markov_head_type = 'rnn'"),
         ("dspark", {"target_layer_ids": [0, 7]}, r"the layers \[1, 8\]"),
         ("dspark", {"target_layer_ids": ["0", 4]}, "must be a list of layers"),

@@ -140,7 +140,7 @@ def test_two_processes_train_the_same_head_as_one(model, tmp_path):
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Saved the head") == 1
     # Only the leader reports, and it leaves the second shard to the other.
-    assert re.findall(r"Wrote shard (\d)", done.stderr) == ["0"]
+    assert re.findall(r"Wrote corpus shard (\d)", done.stderr) == ["0"]
     assert main([*command, "--out", str(tmp_path / "one")]) == 0
     one, two = (torch.load(tmp_path / name / "run/state.pt") for name in ("one", "two"))
     assert one["tokens_done"] == two["tokens_done"]
@@ -166,7 +166,7 @@ def test_a_dry_run_knows_that_4_bits_leave_the_experts(tmp_path, capsys):
     assert main(["train", str(tmp_path), *words]) == 0
     printed = capsys.readouterr().out
     experts = 64 * 3 * 512 * 1024 * 2 / 1e6  # in its one sparse layer
-    assert experts < float(re.search(r"Base: +([\d.]+) MB", printed)[1]) < 1.05 * experts
+    assert experts < float(re.search(r"Model: +([\d.]+) MB", printed)[1]) < 1.05 * experts
     assert f"experts as they are: {experts:.1f} MB" in printed
 
 

@@ -125,7 +125,7 @@ def test_overwrites_no_other_work(tmp_path):
         ("--seed 0", {"seed": 1}),
         ("no --data", {"data": ("prompts.jsonl",)}),
         ("another model", {"base": short_model("qwen2")}),
-        ("a float32 base", {"base": short_model().bfloat16()}),
+        ("a float32 model", {"base": short_model().bfloat16()}),
     ]:
         with pytest.raises(FileExistsError, match=message):
             train_tiny(folder, **changes)

@@ -104,5 +104,5 @@ def _no_head(name: str, file: GgufFile | None) -> NoHeadError:
     return DroppedHeadError(
         f"{name} is a GGUF without the MTP head that {family} models come with; load that with "
         f"{_ORIGINAL}, where ORIGINAL is the repository or folder that the file was converted "
-        f"from{f' (it names {origin} as its source)' * bool(origin)}"
+        f"from{f' (it names {origin} as its base model)' * bool(origin)}"
     )

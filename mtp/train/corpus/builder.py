@@ -76,7 +76,7 @@ class CorpusBuilder:
                 if not (has_time or held):
                     continue
                 if has_time and not progress.disable and not progress.console.is_terminal:
-                    progress.console.print(f"Wrote shard {index}", highlight=False)
+                    progress.console.print(f"Wrote corpus shard {index}", highlight=False)
             shard = Shard(path)
             done.append(index)
             written += sum(shard.lengths())

@@ -91,8 +91,8 @@ def figures(record: Mapping[str, Any]) -> dict[str, str]:
         share = f" ({data['used'] / data['records']:.0%})" if data["records"] else ""
         lines["Data"] = f"{data['used']:,}{total} records{share}, {data['held_out']:,} held out"
     lines["Training"] = (
-        f"{counted(record['steps'], 'step')}, {counted(record['epochs'], 'epoch')}; this is the "
-        f"head of step {record['best_step']:,}"
+        f"{counted(record['steps'], 'step')}, {counted(record['epochs'], 'epoch')}; kept the "
+        f"weights of step {record['best_step']:,}"
     )
     lines["Drafts right on held-out text, in order"] = percentages(record["held_out_acceptance"])
     rates = f"{record['tokens_per_pass']:.2f}"
