@@ -109,9 +109,9 @@ def _draw_speed(
     if len(groups) * max(map(len, names)) > 105:
         axes.tick_params("x", labelrotation=30)
     axes.get_xticklabels()[0].set_fontweight("bold")
-    headroom = 1.26 + 0.12 * (len(colours) // 4)  # For the legend's rows.
+    headroom = 1.26 + 0.12 * ((len(colours) - 1 + is_relative) // 3)  # For the legend's rows.
     axes.set(xlim=(-0.55, len(groups) - 0.45), ylim=(0, max(highest, is_relative) * headroom))
-    legend = axes.legend(loc="upper left", ncols=4, fontsize=9, edgecolor="none", framealpha=1)
+    legend = axes.legend(loc="upper left", ncols=3, fontsize=9, edgecolor="none", framealpha=1)
     legend.set_in_layout(False)
     _style(axes, "Speed against plain decoding" if is_relative else "Tokens per second")
 

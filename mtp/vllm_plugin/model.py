@@ -44,7 +44,7 @@ class FusedMTP(nn.Module):
         speculative = vllm_config.speculative_config
         if speculative is None or speculative.method != "mtp":
             raise ValueError(
-                "a fused-mtp head only drafts for another model: serve its model, with "
+                "a fused-mtp head only drafts for another model: serve that one, with "
                 'speculative_config={"method": "mtp", "model": HEAD, "num_speculative_tokens": 3}'
             )
         draft = speculative.draft_model_config  # `vllm_config.model_config` is the target's.
