@@ -12,6 +12,10 @@
 # accelerate, rich, matplotlib, pytest and pytest-benchmark. `server` is left out without the
 # packages of the `serve` extra. Models are written to $TMPDIR: 15 GB, and 45 GB for `moe`.
 # --rehearse runs the same steps small, on any machine.
+#
+# Put the winners of `sweep` in kernels/mtp_kernels/triton_ops/tiles.py. The goals, at ERNIE's shape
+# and one row, are the projection at 80% of the measured bandwidth and ahead of every peer, and the
+# draft step at 1.5 times the speed of torch.compile.
 set -uo pipefail
 
 rehearse=false

@@ -6,6 +6,9 @@ Those files are written for a plain Llama, and for other models the error names 
 A llama-server for each weight type and setting runs on the loopback interface until the end, with
 one slot and no prompt cache. Each side starts once the other's threads are idle. llama.cpp's time
 after the first token is its own figure, without HTTP.
+
+Built by GCC 12, llama.cpp's AMX code crashes. If you have no newer compiler, put
+`asm volatile("" :: "r"(&tc) : "memory");` before `_tile_loadconfig` in its mmq.cpp.
 """
 
 import argparse

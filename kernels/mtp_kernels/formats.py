@@ -4,7 +4,8 @@ A row is cut into blocks, and a block into groups. Every format stores small uns
 
     weight = scale * (group_scale - group_zero) * (value - zero) - minimum * group_minimum
 
-`scale` and `minimum` are a block's floats, and a part that a format lacks drops out.
+`scale` and `minimum` are a block's floats, and a part that a format lacks drops out. On a CPU,
+activations are rounded to int8 with a scale for each 32 values, or 256 for the K-quants.
 
 The layout is the same on every device. A panel is 16 rows, and holds its blocks one after another:
 the 16 scales, the 16 minimums, the groups' integers, and the values, 32 inputs at a time. Integers

@@ -1,4 +1,8 @@
-"""A matrix in one of the formats of blocks."""
+"""A matrix in one of the formats of blocks, from whose table both back ends generate their code.
+
+It has the shape and dtype of the floats that it stands for, so transformers treats it as an
+ordinary parameter.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate

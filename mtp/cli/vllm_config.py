@@ -14,6 +14,13 @@ from mtp.vllm_plugin.schedule import best_schedule, with_schedule
 
 _MOST_PROMPTS = 1024
 _MOST_NOISE = 0.1
+_TUNING = (
+    "It times 0 to 5 drafts at growing loads, up to max_num_seqs (by default 64 on a CPU and 256 "
+    "on a GPU), and drafts nothing above that. A further draft must gain 3 percent. The gains "
+    "compare with 0 drafts, where the head still runs, so plain vLLM is a little faster than that. "
+    "A speculative_config in --engine-args is merged with ours. Tune without pipeline or data "
+    "parallelism."
+)
 
 
 def add_parser(commands: Commands) -> None:
@@ -34,7 +41,7 @@ def add_parser(commands: Commands) -> None:
     depth.add_argument(
         "--tune", action="store_true", help="start an engine, and measure the drafts for each load"
     )
-    add = parser.add_argument_group("with --tune").add_argument
+    add = parser.add_argument_group("with --tune", _TUNING).add_argument
     add("--prompts", type=Path, metavar="FILE", help="text, CSV or JSON lines (default: built in)")
     add("--temperature", type=float, metavar="T", help="that of your requests (default: 0)")
     add("--engine-args", type=_json_object, metavar="JSON", help="your arguments for vllm.LLM")

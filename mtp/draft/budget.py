@@ -1,4 +1,8 @@
-"""What passes cost, as decoding measures them, and how many drafts are worth that."""
+"""What passes cost, as decoding measures them, and how many drafts are worth that.
+
+The size that is sent has the most expected tokens, less those that its time would otherwise yield.
+A head that doesn't pay is switched off, and tried again for a small share of the time.
+"""
 
 import math
 import statistics

@@ -51,10 +51,12 @@ class Drafter:
     def propose(
         self, next_token_ids: Tensor, base_hidden: Tensor, k: int, mask: Tensor | None = None
     ) -> Draft:
-        """Forget the last drafts, append newly verified entries, and draft `k` tokens.
+        """Forget the last drafts, append newly verified entries, and draft `k` tokens, or 0.
 
-        Entry `i` of `next_token_ids` [batch, seq] and `base_hidden` [batch, seq, H] is `t[i+1]`
-        and `h[i]`. `mask` [batch, seq] selects the entries to append; by default, all.
+        Entry `i` of `next_token_ids` [batch, seq] and `base_hidden` [batch, seq, H] is token
+        `t[i+1]` and the model's state `h[i]`. `mask` [batch, seq] selects the entries to append;
+        by default, all. The draft's `tokens` and `confidence` are [batch, k]. On a GPU, a call
+        with up to 16 entries for each row replays a CUDA graph.
         """
         if type(k) is not int or k < 0:
             raise ValueError(f"k must be an integer, 0 or more, got {k!r}")

@@ -1,4 +1,8 @@
-"""The proposer of a head that makes one step for each level of a tree."""
+"""The proposer of a head that makes one step for each level of a tree.
+
+Drafts are written past the verified entries of the head's cache, so rolling back is free. Of many
+new entries, only the newest runs attention and the MLP, which makes a long prompt cheap.
+"""
 
 from collections.abc import Mapping, Sequence
 

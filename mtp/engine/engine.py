@@ -1,4 +1,9 @@
-"""The engine: sequences join and leave, and each step drafts, verifies, accepts and commits."""
+"""The engine: sequences join and leave, and each step drafts, verifies, accepts and commits.
+
+The server has one for all clients, while `generate` and training make one for each call or batch.
+Prompts are read in chunks, so that a long one doesn't stall the others. An error in a processor or
+a grammar ends only its request, and an error in a pass ends all that shared it.
+"""
 
 import math
 import time

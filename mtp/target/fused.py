@@ -1,4 +1,14 @@
-"""The fused target: the base's own weights on our block."""
+"""The fused target: the base's own weights on our block.
+
+It reads them where they lie: a copy would double the memory, and would go stale unnoticed after a
+write through `.data`. People change models between calls, so every call checks each module against
+the family's stock code, and every pass checks the weights' addresses. On first use, its logits must
+match the base's own, as `checks.py` defines.
+
+On a CPU, a pass is one compiled call for all layers and one for the logits, without padding. On a
+GPU it is a graph for each width up to 64, so a greedy step replays two: the head's and the base's.
+Sampling, returned scores or a caller's processor add two waits for each token.
+"""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace

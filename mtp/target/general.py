@@ -1,5 +1,8 @@
 """The general target: any base, through its own `forward`.
 
+What a base allows is found by trial, and not from a list: it gets trees if it takes a 4-D mask, or
+else chains, or else plain decoding.
+
 Rejected drafts leave masked gaps in its cache, which are closed when they grow many.
 """
 

@@ -15,4 +15,9 @@ copying. Half the texts skip positions once, to teach long distances. A loss on 
 five draft steps and a wider MLP don't clearly pay in a short run.
 
 Optimiser: Muon for matrices, which learns much more than AdamW in a short run, and AdamW for gains.
+
+Prompts that run out are answered up to seven more times, at temperature 0.7. A run keeps the latest
+head whose held-out acceptance is within 2% of the best. Adapting a head takes a fifth of the usual
+rate, and its gain is called clear if it is at least 2% and twice its standard error, on four texts
+or more.
 """

@@ -1,5 +1,7 @@
 """Choosing each draft from the head's best token and from what has followed the text's ending.
 
+Where the head is unsure, the draft is what followed a match of up to 8 tokens.
+
 The texts stay on the device and the host waits for nothing, so this can be part of a CUDA graph.
 """
 

@@ -1,4 +1,7 @@
-"""The draft model that vLLM loads for a head folder."""
+"""The draft model that vLLM loads for a head folder.
+
+Its products and norms run on our kernels, and its RoPE and attention on vLLM's.
+"""
 
 from collections.abc import Callable
 from typing import Any

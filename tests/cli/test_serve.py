@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shlex
 import shutil
 import signal
@@ -21,7 +22,7 @@ from tests.server.client import HI, Client, free_port, is_listening, until
 from tests.siblings import save, siblings
 
 pytest.importorskip("prometheus_client", reason="needs the serve extra")
-PAGE = Path(__file__).parents[2] / "docs/walkthrough.md"
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(autouse=True)
@@ -68,11 +69,12 @@ def test_the_walk_through_ends_in_a_server_that_drafts(guessable, tmp_path, monk
     monkeypatch.chdir(tmp_path)
     shutil.copytree(guessable[0], tiny.REAL_MODEL)
     shutil.copytree(guessable[2], f"{tiny.REAL_MODEL}/mtp_head")
-    page = PAGE.read_text().replace("8000", str(port := free_port()))
+    page = (ROOT / "docs/walkthrough.md").read_text().replace("8000", str(port := free_port()))
     page = page.replace("--minutes 5", "--tokens 1000 --epochs 1")
-    tune, ask = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    (ask,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     *steps, serve = (shlex.split(line)[1:] for line in re.findall(r"^mtp .*", page, re.MULTILINE))
-    exec(tune, {})
+    (script,) = re.findall(r"^python (.*)", page, re.MULTILINE)
+    runpy.run_path(str(ROOT / "examples" / script))
     assert [(words[0], main(words)) for words in steps] == [
         ("train", 0),
         ("bundle", 0),
