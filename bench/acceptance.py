@@ -10,9 +10,10 @@ import torch
 from rich.progress import track
 
 import mtp
-from mtp.cli.models import load_base, prepare
+from mtp.cli.models import prepare
 from mtp.cli.options import add_base_options, add_head_options, add_prompt_options
 from mtp.evaluate.prompts import encoded_sample
+from mtp.generation.models import load_base
 from mtp.target.interface import prefill
 from mtp.target.prompts import PromptBatch
 from mtp.target.selection import Targets

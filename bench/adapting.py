@@ -21,9 +21,10 @@ from peft import LoraConfig, get_peft_model
 
 from bench import hardware
 from bench.answers import answers
-from mtp.cli.models import load_base, prepare
+from mtp.cli.models import prepare
 from mtp.cli.options import add_base_options, at_least, base_option_words
 from mtp.data.chat import encode_prompt
+from mtp.generation.models import load_base
 from mtp.model.placement import chosen_device
 from mtp.train.objective.held_out import measure
 from mtp.train.start import continued_head

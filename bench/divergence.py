@@ -17,9 +17,10 @@ import numpy as np
 import torch
 
 from bench.base_passes import FusedPasses
-from mtp.cli.models import load_base, prepare
+from mtp.cli.models import prepare
 from mtp.cli.options import add_base_options, at_least
 from mtp.evaluate.prompts import read_prompts, sample
+from mtp.generation.models import load_base
 from mtp.model.linear import QuantizedLinear, is_quantized
 from mtp.target.checks import Trial, relative_error, tolerance
 from mtp_kernels.compact import CompactTensor

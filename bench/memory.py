@@ -17,8 +17,9 @@ import mtp
 from bench import hardware
 from bench.peaks import peak_bytes, reset_peak
 from bench.timing import timed
-from mtp.cli.models import load_base, prepare
+from mtp.cli.models import prepare
 from mtp.cli.options import add_base_options, at_least
+from mtp.generation.models import load_base
 from mtp.target.runner import attention_windows
 from mtp_kernels.backend import resolve_backend
 

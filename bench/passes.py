@@ -15,9 +15,10 @@ import mtp
 from bench import hardware, llama_bench
 from bench.base_passes import FusedPasses, plain_pass, weights_read
 from bench.timing import timed
-from mtp.cli.models import Models, prepare
+from mtp.cli.models import prepare
 from mtp.cli.options import add_base_options, add_prompt_options, at_least
 from mtp.evaluate.prompts import encoded_sample
+from mtp.generation.models import Models
 from mtp.model.linear import format_shares, is_quantized
 
 WIDTHS = (1, 2, 4, 6, 8, 12, 16)

@@ -9,9 +9,10 @@ from matplotlib.ticker import EngFormatter
 
 import mtp
 from bench.answers import answers
-from mtp.cli.models import load_base, prepare
+from mtp.cli.models import prepare
 from mtp.cli.options import add_base_options, add_prompt_options
 from mtp.evaluate.prompts import encoded_sample
+from mtp.generation.models import load_base
 from mtp.train.objective.held_out import Score, measure
 
 

@@ -18,7 +18,7 @@ from bench import hardware
 from bench.llama_cpp_build import check_build
 from bench.serve_process import Answer, serving
 from mtp.cli.head import head_if_any
-from mtp.cli.models import Models, prepare
+from mtp.cli.models import prepare
 from mtp.cli.options import (
     add_base_options,
     add_head_options,
@@ -26,6 +26,7 @@ from mtp.cli.options import (
     base_option_words,
 )
 from mtp.evaluate.prompts import read_prompts, sample
+from mtp.generation.models import Models
 
 SYSTEM_TOKENS, SLOT_TOKENS = 1500, 2048
 SAMPLING = {"temperature": 0.7, "top_k": 40, "top_p": 0.95, "min_p": 0.05}  # as llama.cpp narrows

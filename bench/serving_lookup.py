@@ -11,11 +11,12 @@ import torch
 from acceptance import states_of
 
 import mtp
-from mtp.cli.models import load_base, prepare
+from mtp.cli.models import prepare
 from mtp.cli.options import add_base_options, add_head_options, add_prompt_options
 from mtp.data.chat import encode_prompt
 from mtp.draft.step import FusedStep, backend_of
 from mtp.evaluate.prompts import read_prompts, sample
+from mtp.generation.models import load_base
 from mtp.target.selection import Targets
 from mtp.vllm_plugin.lookup import choose_drafts
 from mtp.vllm_plugin.speculation import DEFAULT_DRAFTS

@@ -28,8 +28,9 @@ from transformers import Qwen2Config
 from bench import hardware
 from bench.loading import resident
 from bench.timing import timed
-from mtp.cli.models import Models, prepare
+from mtp.cli.models import prepare
 from mtp.cli.options import add_base_options, at_least, base_option_words
+from mtp.generation.models import Models
 from mtp.train.corpus.dialogue import Dialogues
 from mtp.train.corpus.jobs import SHARD_SHAPES, plan_shards, scripted_jobs
 from mtp.train.corpus.loader import Loader

@@ -15,7 +15,7 @@ from mtp.checkpoint.loading import check_base
 from mtp.checkpoint.location import ADAPTER_FILE
 from mtp.checkpoint.reading import stored_embeddings
 from mtp.checkpoint.settings import declared_layers, text_settings
-from mtp.draft.loading import find_drafter
+from mtp.draft.loading import find_drafter, require_a_model
 from mtp.draft.stored import StoredDrafter
 from mtp.draft.stored_model import StoredModel
 from mtp.head.folder import CONFIG_FILE
@@ -26,6 +26,7 @@ from mtp.model.spec import ModelSpec
 
 class WholeModel:
     def __init__(self, spec: ModelSpec) -> None:
+        require_a_model(spec)
         self._spec = spec
         named, self.base = spec.checkpoints()
         self.is_adapter = named.folder.has(ADAPTER_FILE)

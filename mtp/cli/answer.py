@@ -16,7 +16,6 @@ from transformers import LogitsProcessorList, PreTrainedModel, PreTrainedTokeniz
 
 from mtp.checkpoint.base import end_tokens
 from mtp.checkpoint.gguf_names import names_a_gguf
-from mtp.cli.models import Models
 from mtp.cli.options import drafting_options, generate_options
 from mtp.cli.streamer import ColourStreamer, decode
 from mtp.data import chat
@@ -24,6 +23,7 @@ from mtp.draft.head import AnyHead, draft_model, kind_of
 from mtp.engine.stats import Stats
 from mtp.evaluate.text import describe_target, printable
 from mtp.generation.api import Output, generate
+from mtp.generation.models import Models
 from mtp.grammar.grammar import Grammar
 from mtp.grammar.schema import Schema
 from mtp.target.runner import context_length, input_device

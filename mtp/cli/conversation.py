@@ -10,11 +10,12 @@ from rich.console import Console
 
 from mtp.cli.answer import describe_drafting, describe_gain, fitting_prompt, notes_console
 from mtp.cli.head import drafting_head
-from mtp.cli.models import Models, prepare
+from mtp.cli.models import prepare
 from mtp.cli.options import drafting_options, generate_options
 from mtp.cli.streamer import ColourStreamer, decode
 from mtp.engine.prefix_cache import PrefixCache
 from mtp.generation.api import Output, checked_drafting, generate_on
+from mtp.generation.models import Models
 from mtp.target.runner import input_device
 
 

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 
 from mtp.checkpoint.settings import declared_layers
 from mtp.cli.head import head_if_any, how_to_train, suggest_training
-from mtp.cli.models import Models, load_base, prepare
+from mtp.cli.models import prepare
 from mtp.cli.options import NO_HEAD, generate_options
 from mtp.data.chat import encode_prompt
 from mtp.draft.head import kind_of
@@ -29,6 +29,7 @@ from mtp.evaluate.methods import OTHER_CONVENTIONS, Method, with_head, with_tran
 from mtp.evaluate.names import FLOAT32, OURS, MethodName
 from mtp.evaluate.summary import FORMAT_VERSION, summarise
 from mtp.files import write_text
+from mtp.generation.models import Models, load_base
 from mtp.target.runner import context_length, input_device
 
 _STANDARD_OUTPUT = Path("-")

@@ -17,6 +17,7 @@ from mtp.cli.options import (
     add_placement_options,
     at_least,
 )
+from mtp.data.fields import TEXT_FIELDS
 
 if TYPE_CHECKING:
     from mtp.head.config import HeadConfig
@@ -47,7 +48,8 @@ def add_parser(commands: Commands) -> None:
         "--data",
         type=Path,
         metavar="FILE",
-        help="a sample of what the model will write: plain text, .csv, .jsonl or .json",
+        help="a sample of what the model will write, which may be compressed: plain text, or JSON, "
+        f"CSV or TSV with fields among {', '.join(TEXT_FIELDS)}",
     )
     sample.add_argument(
         "--tokens",
@@ -146,7 +148,8 @@ def _from_own_text(arguments: argparse.Namespace, config: "HeadConfig") -> "Draf
     from mtp.checkpoint.files import Checkpoint
     from mtp.checkpoint.gguf.source import find_gguf
     from mtp.checkpoint.settings import folder_config
-    from mtp.cli.models import load_base, prepare
+    from mtp.cli.models import prepare
+    from mtp.generation.models import load_base
     from mtp.head.vocabulary import likeliest
     from mtp.train.corpus.jobs import own_text
     from mtp.train.corpus.shards import Text

@@ -59,7 +59,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     from mtp.cli.answer import Answer
     from mtp.cli.head import drafting_head
-    from mtp.cli.models import Models, prepare
+    from mtp.cli.models import prepare
+    from mtp.generation.models import Models
 
     models = Models(prepare(arguments))
     # By now, a command that writes to the pipe has had time to start.

@@ -17,7 +17,7 @@ def import_libraries(note: str | None) -> None:
     # Imports make objects that last, which the collector would go through again and again.
     gc.disable()
     try:
-        import_module("mtp.cli.models")
+        import_module("mtp.generation.models")
     finally:
         gc.freeze()
         gc.enable()

@@ -134,8 +134,9 @@ def _train(arguments: argparse.Namespace, settings: "Settings") -> None:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    from mtp.cli.models import Models, prepare
+    from mtp.cli.models import prepare
     from mtp.evaluate.text import printable
+    from mtp.generation.models import Models
     from mtp.target.runner import input_device
     from mtp.train.distributed import joined, own_device
     from mtp.train.run.folder import RunFolder
@@ -211,6 +212,7 @@ def _print_estimate(arguments: argparse.Namespace, settings: "Settings") -> None
     from rich.filesize import decimal
 
     from mtp.cli.models import prepare, refuse_quantized
+    from mtp.draft.loading import require_a_model
     from mtp.model.loading import load_skeleton
     from mtp.train.run.estimate import estimate
     from mtp.train.run.folder import RunFolder
@@ -221,6 +223,7 @@ def _print_estimate(arguments: argparse.Namespace, settings: "Settings") -> None
     spec = prepare(arguments)
     remedy = "run it on the unquantised checkpoint, whose sizes differ only in the model's memory"
     refuse_quantized(spec, "--dry-run", remedy)
+    require_a_model(spec)
     RunFolder(arguments.out.expanduser()).check_usable()
     needs = estimate(load_skeleton(spec), settings, arguments.load_in_4bit)
     bound = "about" if settings.tokens else "up to about"

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Unpack
 
@@ -115,17 +116,21 @@ def require_mtp_head(source: Source, revision: str | None, command: str) -> None
         )
 
 
+def require_a_model(spec: ModelSpec) -> None:
+    if stored := published_drafter(spec.source, spec.revision, **spec.hub):
+        raise CheckpointError(
+            f"{spec.source} is a drafter of the kind {stored.kind!r}, and no whole model; give it "
+            "to --head, and the model that it was made for as MODEL"
+        )
+
+
 @contextmanager
 def expecting_a_model(spec: ModelSpec) -> Iterator[None]:
-    """If loading it fails because it is a published drafter, say that."""
+    """Ask only after a failure, which saves a request to the hub."""
     try:
         yield
-    except ValueError as error:
-        if stored := published_drafter(spec.source, spec.revision, **spec.hub):
-            raise CheckpointError(
-                f"{spec.source} is a drafter of the kind {stored.kind!r}, and no whole model; give "
-                "it to --head, and the model that it was made for as MODEL"
-            ) from error
+    except ValueError:
+        require_a_model(spec)
         raise
 
 
@@ -159,10 +164,10 @@ class Loader:
             self._refuse(stored.checkpoint.source, stored.kind, "convention")
             return self._following(stored.load(base, self.backend, self.draft_vocab))
         shape = Shape.of(base)
-        if source is not None and shape.has_experts:
-            model = StoredModel.find(self._spec(source))
-            if model and not model.shape.has_experts:  # Its head may have the right width.
-                return self._smaller(model, base)
+        find = cache(lambda: None if source is None else StoredModel.find(self._spec(source)))
+        # A dense sibling's head may have the right width, and so would load.
+        if shape.has_experts and (model := find()) and not _stands_for_its_head(model, shape, None):
+            return self._smaller(model, base)
         try:
             return mtp_heads.load_head(
                 base,
@@ -174,8 +179,7 @@ class Loader:
                 **self.hub,
             )
         except CheckpointError as error:
-            model = None if source is None else StoredModel.find(self._spec(source))
-            if model is None or _stands_for_its_head(model, shape, error):
+            if (model := find()) is None or _stands_for_its_head(model, shape, error):
                 if not isinstance(error, BundledDrafterError):
                     raise
                 return replace(self, source=error.folder, revision=None, hub={})(base)

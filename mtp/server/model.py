@@ -11,9 +11,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MULTIMODAL_LM_MAPPI
 from mtp.bundle.merging import merge_adapter
 from mtp.checkpoint.base import token_list
 from mtp.checkpoint.files import Checkpoint
+from mtp.draft.loading import expecting_a_model
 from mtp.errors import first_line
 from mtp.generation.call import settings
-from mtp.generation.narrow import load_narrow
+from mtp.generation.models import load_narrow
 from mtp.generation.override import is_bundle_hook
 from mtp.model.loading import Loaded, is_gguf, load_model
 from mtp.model.placement import chosen_device, move_model
@@ -38,7 +39,8 @@ class ServedModel:
 
 
 def load_served(spec: ModelSpec, name: str, max_sequences: int) -> ServedModel:
-    (base, tokenizer), processor = _load(spec)
+    with expecting_a_model(spec):
+        (base, tokenizer), processor = _load(spec)
     if (own := vars(base).pop("generate", None)) and not is_bundle_hook(own):
         warnings.warn("The model's own custom_generate gives way to ours.", stacklevel=1)
     defaults = settings(base, {}).to_dict()

@@ -22,7 +22,7 @@ def speculative_config(
     Other kinds than an MTP head get vLLM's own method, and the depth that they were made for.
     """
     from mtp.checkpoint.layout import Layout
-    from mtp.draft.loading import find_drafter
+    from mtp.draft.loading import expecting_a_model, find_drafter
     from mtp.model.spec import ModelSpec
     from mtp.vllm_plugin.folder import head_folder
     from mtp.vllm_plugin.own_methods import own_method
@@ -33,7 +33,9 @@ def speculative_config(
             f"num_draft_tokens must be 1 or more, up to {MAX_DRAFT_TOKENS}, got {drafts!r}"
         )
     base = ModelSpec(os.fspath(model))
-    if not isinstance(found := find_drafter(base, head), Layout):
+    with expecting_a_model(base):
+        found = find_drafter(base, head)
+    if not isinstance(found, Layout):
         method = own_method(found, base)
         if num_draft_tokens or "num_speculative_tokens" not in method:
             method["num_speculative_tokens"] = drafts

@@ -6,8 +6,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mtp.cli.main import main
-from mtp.cli.models import load_base, prepare
+from mtp.cli.models import prepare
 from mtp.cli.options import add_base_options, base_option_words
+from mtp.generation.models import load_base
 from tests import tiny
 from tests.checkpoint import variants
 

@@ -12,6 +12,7 @@ import mtp
 from mtp.cli.main import main
 from tests import drafters, tiny
 from tests.gguf_files import write_gguf
+from tests.server.client import free_port
 from tests.siblings import save, siblings
 
 pytestmark = pytest.mark.filterwarnings("ignore:No licence was found")
@@ -137,3 +138,16 @@ def test_commands_for_mtp_heads_refuse_other_kinds(run, tmp_path, words):
 @pytest.mark.parametrize("method", PUBLISHED)
 def test_a_drafter_in_the_models_place_is_told_where_it_goes(run, method):
     assert "give it to --head" in run("generate", method, "Hi", *SHORT, status=1).err
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["serve --port PORT", "eval", "vllm-config"]
+    + [f"{command} --out OUT" for command in ("train", "train --dry-run", "bundle")],
+)
+def test_the_other_commands_tell_it_too(run, tmp_path, words):
+    if words.startswith("serve"):
+        pytest.importorskip("prometheus_client", reason="needs the serve extra")
+    values = {"OUT": tmp_path / "out", "PORT": free_port()}
+    command, *options = (values.get(word, word) for word in words.split())
+    assert "give it to --head" in run(command, "eagle3", *options, status=1).err

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 import mtp
 from mtp.cli import answer
 from mtp.cli.main import main
-from mtp.generation.narrow import load_narrow
+from mtp.generation.models import load_narrow
 from mtp.model import pretrained
 from mtp.model.spec import ModelSpec
 from tests import families, tiny

@@ -1,5 +1,4 @@
 import json
-import socket
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,15 +11,11 @@ from torch.testing import assert_close
 
 from mtp.cli.main import main
 from mtp.vllm_plugin import speculative_config
+from tests.server.client import free_port
 from tests.tiny import load_base
 from tests.train.runs import stored_texts, write_lines
 from tests.vllm_plugin.engine import cpu_build_only, process_group, prompts
 from tests.vllm_plugin.planted import Reference
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def fetch(url):
