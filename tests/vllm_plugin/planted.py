@@ -126,6 +126,8 @@ def plant(folder, family, noise=0.0005, **settings):
     config = AutoConfig.for_model(**_SHAPE | _FAMILIES[family][0] | settings, rope_parameters=rope)
     model = AutoModelForCausalLM.from_config(config).requires_grad_(False)
     for name, parameter in model.named_parameters():
+        if name.endswith("gate.weight") and not parameter.any():  # All experts would tie.
+            parameter.normal_(std=0.1, generator=torch.Generator().manual_seed(0))
         if "norm" in name:
             parameter.uniform_(0.5 - centre, 1.5 - centre)
         elif name.endswith("_proj.bias"):
