@@ -23,7 +23,7 @@ from mtp.draft.proposer import Branch, Expansion, Text
 from mtp.draft.published import PublishedDraft, TensorReader, Workspace
 from mtp.draft.published_config import PublishedDrafter, Shapes
 from mtp.draft.step import run_on_entries
-from mtp.draft.stepwise import unread_entries
+from mtp.draft.unread import older_entries, unread_entries
 from mtp.errors import CheckpointError
 from mtp_kernels.backend import Backend, ResolvedBackend
 from mtp_kernels.ops import Ops
@@ -153,11 +153,14 @@ class BlockStep(Workspace):
             for is_causal, layers in groupby(range(len(causal)), causal.__getitem__)
         ]
 
+    def store(self, states: Tensor, positions: Tensor) -> None:
+        text = AttentionMetadata.of_text(positions)
+        self.run(partial(self._store, len(states)), "store", (self.tapped(states),), text)
+
     def fill(self, tokens: Tensor, states: Tensor, positions: Tensor) -> Tensors:
         """Read `Entries`, and return the results [batch, depth, H] of the blocks after them."""
         batch, stored, offsets = len(tokens), self._stored, self._offsets
-        text = AttentionMetadata.of_text(positions)
-        self.run(partial(self._store, batch), "store", (self.tapped(states),), text)
+        self.store(states, positions)
         newest = positions[:, -1:]
         places = (newest + 1 + offsets).where(newest >= 0, -1)
         x = tokens[:, -1:].where(offsets == 0, stored.mask_token)
@@ -265,6 +268,8 @@ class BlockProposer(ModelProposer):
         longest = max(len(row.states) for row in rows.values())
         step.reserve(longest + stored.block_size, max(rows) + 1)
         batch = self.batch_size([*rows])
+        for older in older_entries(rows):
+            step.store(*older.to(self.device)[1:])
         entries = unread_entries(rows, batch)
         (self._results,) = run_on_entries(step.fill, "fill", step.cache, self._graphs, entries)
         self._roots = {number: row.tokens[-1] for number, row in rows.items()}

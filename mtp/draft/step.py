@@ -193,6 +193,9 @@ class Entries(NamedTuple):
     hidden: Tensor  # [batch, seq, H]
     positions: Tensor  # -1 at padding
 
+    def to(self, device: torch.device) -> "Entries":
+        return Entries(*(t.to(device, non_blocking=True) for t in self))
+
 
 class Levels:
     """Reads the entries. `picks` then has the likeliest tokens after each of the deepest nodes.
@@ -292,7 +295,7 @@ def run_on_entries(
     """Give it the entries' tensors and `more`: as a graph, unless the entries are many."""
     count, device = entries.tokens.shape[1], cache.entries.device
     if graphs is None or count > MAX_GRAPHED_ENTRIES:
-        return function(*(t.to(device, non_blocking=True) for t in entries), *more)
+        return function(*entries.to(device), *more)
     tokens, hidden, positions = entries
     if padding := bucket(count) - count:
         tokens, positions = F.pad(tokens, (padding, 0)), F.pad(positions, (padding, 0), value=-1)

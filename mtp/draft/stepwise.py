@@ -6,7 +6,6 @@ new entries, only the newest runs attention and the MLP, which makes a long prom
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +14,8 @@ from mtp.block.saved import SavedCache
 from mtp.draft.model import DraftSampling, ModelProposer
 from mtp.draft.proposer import Branch, Text
 from mtp.draft.step import Beam, Entries, Levels, Step, search
+from mtp.draft.unread import older_entries, unread_entries
+from mtp_kernels.settings import AttentionMetadata
 
 
 class StepProposer(ModelProposer):
@@ -61,6 +62,11 @@ class StepProposer(ModelProposer):
         self._longest = max(len(row.states) for row in rows.values()) + depth * width
         self.step.reserve(self._longest, max(rows) + 1)
         self._batch = self.batch_size([*rows])
+        # A further layer's entries would need the results of the one before.
+        for older in older_entries(rows) if self.step.layers == 1 else ():
+            tokens, hidden, positions = older.to(self.device)
+            text = AttentionMetadata.of_text(positions)
+            self.step.store(0, tokens, self.step.inputs(hidden), text)
         entries = unread_entries(rows, self._batch, self.step.layers)
         if self._graphs is not None:
             beam = self.beam(entries, sampling, depth, width)
@@ -68,8 +74,7 @@ class StepProposer(ModelProposer):
             for row in rows:
                 self._read_beam(row, table[row])
             return
-        device = self.step.cache.entries.device
-        self._levels = Levels(self.step, Entries(*(t.to(device) for t in entries)), sampling)
+        self._levels = Levels(self.step, entries.to(self.device), sampling)
         branches: dict[int, Branch] = dict.fromkeys(rows, ())
         for _, tokens, probabilities in (*self._levels.early, self._levels.picks):
             self._deepest = dict.fromkeys(branches.items(), 0)
@@ -110,24 +115,3 @@ class StepProposer(ModelProposer):
             tokens = list(map(int, values[:k]))
             picked += [(*branch, token) for token in tokens]
             self.note(row, branch, tokens, values[k:])
-
-
-def unread_entries(rows: Mapping[int, Text], batch: int, layers: int = 1) -> Entries:
-    """Collect what the rows have gained since the head last ran for them."""
-    firsts = {}
-    for number, row in rows.items():
-        # A row with nothing new drafts from its newest entry again. In further layers the
-        # newest entries held drafts in place of tokens, which are known by now.
-        first = min(row.observed - layers + 1, len(row.states) - 1)
-        firsts[number], row.observed = max(first, 0), len(row.states)
-    states = {n: torch.stack(row.states[firsts[n] :]) for n, row in rows.items()}
-    like = max(states.values(), key=len)
-    hidden = like[None] if batch == 1 else like.new_zeros(batch, *like.shape)
-    table = np.zeros((2, batch, len(like)), np.int64)
-    table[1] = -1
-    for n, row in rows.items():
-        count = len(states[n])
-        table[:, n, -count:] = row.tokens[-count:], range(firsts[n], len(row.states))
-        if batch > 1:
-            hidden[n, -count:] = states[n]
-    return Entries(torch.from_numpy(table[0]), hidden, torch.from_numpy(table[1]))

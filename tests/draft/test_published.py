@@ -118,10 +118,21 @@ def test_a_servers_rows_come_and_go_and_a_next_turn_reads_only_what_is_new(form,
     assert len(depths) > count > 0
 
 
+@pytest.mark.parametrize("form", KINDS)
+def test_long_prompts_are_read_in_pieces(form, checked, monkeypatch):
+    monkeypatch.setattr("mtp.draft.unread._PIECE", 48)
+    base, options = drafters.base_model(vocab_size=FEW), padded([49, 3, 32])
+    drafter, depths = checked(form, base)
+    options["input_ids"] %= FEW
+    mtp.generate(base, drafter, tree_size=4, max_new_tokens=4, pad_token_id=0, **options)
+    assert depths
+
+
 @pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
-@pytest.mark.parametrize("form", ["eagle3", "dflash"])
-def test_states_may_begin_later_than_the_tokens(form, checked):
-    base, prompt = drafters.base_model(vocab_size=FEW), torch.tensor([few(12)])
+@pytest.mark.parametrize(("form", "length"), [("eagle3", 12), ("dflash", 12), ("eagle3", 45)])
+def test_states_may_begin_later_than_the_tokens(form, length, checked, monkeypatch):
+    monkeypatch.setattr("mtp.draft.unread._PIECE", 16)
+    base, prompt = drafters.base_model(vocab_size=FEW), torch.tensor([few(length)])
     drafter, depths = checked(form, base)
     cache = base(prompt[:, :7]).past_key_values
     out = mtp.generate(base, drafter, prompt, 3, past_key_values=cache, max_new_tokens=6)

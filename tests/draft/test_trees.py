@@ -25,10 +25,12 @@ def expected_guesses(tensors, tokens, hidden, branch):
 
 
 @pytest.mark.parametrize("way", ["cpu", "torch", "graphs", "triton"])
-def test_guesses_at_every_node_match_the_reference(tmp_path, way, request):
+@pytest.mark.parametrize("lengths", [(3, 8), (49, 32)])
+def test_guesses_at_every_node_match_the_reference(tmp_path, way, lengths, request, monkeypatch):
+    monkeypatch.setattr("mtp.draft.unread._PIECE", 48)  # The longer texts are read in pieces.
     device = request.getfixturevalue("triton_device") if way == "triton" else "cpu"
     _, head, tensors = tiny.ernie_with_head(tmp_path)
-    texts = [(tiny.random_ids(n, seed=n), tiny.random_hidden(n, seed=n)) for n in (3, 8)]
+    texts = [(tiny.random_ids(n, seed=n), tiny.random_hidden(n, seed=n)) for n in lengths]
     rows = {
         row: SimpleNamespace(tokens=tokens.tolist(), states=[*hidden.to(device)], observed=0)
         for row, (tokens, hidden) in zip((0, 2), texts, strict=True)
