@@ -20,10 +20,12 @@ def run(arguments: argparse.Namespace) -> None:
     from mtp.checkpoint.finding import find_head
     from mtp.checkpoint.grafting import graft
     from mtp.checkpoint.reading import read_layout
-    from mtp.draft.loading import require_mtp_head
+    from mtp.draft.loading import require_a_model, require_mtp_head
     from mtp.files import writing
+    from mtp.model.spec import ModelSpec
 
     require_mtp_head(arguments.head, arguments.head_revision, "mtp graft")
+    require_a_model(ModelSpec(arguments.checkpoint, revision=arguments.revision))
     with writing(arguments.out, "new folder") as folder:
         target = Checkpoint(arguments.checkpoint, arguments.revision)
         head = read_layout(find_head(arguments.head, arguments.head_revision))

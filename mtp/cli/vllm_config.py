@@ -58,9 +58,12 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("without a head, vLLM needs no --speculative-config; leave that out")
 
     from mtp.checkpoint.gguf_names import names_a_gguf
+    from mtp.draft.loading import require_a_model
+    from mtp.model.spec import ModelSpec
 
     if names_a_gguf(arguments.model):
         raise ValueError("mtp vllm-config can't take a GGUF; give vLLM the original checkpoint")
+    require_a_model(ModelSpec(arguments.model))
     if arguments.tune:
         config = _tuned(arguments)
     else:

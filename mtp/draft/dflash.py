@@ -268,7 +268,7 @@ class BlockProposer(ModelProposer):
         longest = max(len(row.states) for row in rows.values())
         step.reserve(longest + stored.block_size, max(rows) + 1)
         batch = self.batch_size([*rows])
-        for older in older_entries(rows):
+        for older in older_entries(rows, batch):
             step.store(*older.to(self.device)[1:])
         entries = unread_entries(rows, batch)
         (self._results,) = run_on_entries(step.fill, "fill", step.cache, self._graphs, entries)

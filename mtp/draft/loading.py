@@ -126,7 +126,7 @@ def require_a_model(spec: ModelSpec) -> None:
 
 @contextmanager
 def expecting_a_model(spec: ModelSpec) -> Iterator[None]:
-    """Ask only after a failure, which saves a request to the hub."""
+    """`require_a_model`, but only after a failure, which saves a request to the hub."""
     try:
         yield
     except ValueError:

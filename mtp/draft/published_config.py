@@ -170,7 +170,7 @@ class PublishedDrafter(StoredDrafter):
     def common_facts(self, taps: Sequence[int]) -> dict[str, Any]:
         verifier = _section(_section(self.checkpoint.config, "speculators_config"), "verifier")
         return {
-            "form": "speculators" if self.is_nested else "original",
+            "form": "speculators" if self.is_nested else "transformers",
             "base_model": verifier.get("name_or_path"),
             "base_states": list(taps) or "2, L/2 and L - 3, of L layers",
             "layers": self.layers,

@@ -63,7 +63,7 @@ class StepProposer(ModelProposer):
         self.step.reserve(self._longest, max(rows) + 1)
         self._batch = self.batch_size([*rows])
         # A further layer's entries would need the results of the one before.
-        for older in older_entries(rows) if self.step.layers == 1 else ():
+        for older in older_entries(rows, self._batch) if self.step.layers == 1 else ():
             tokens, hidden, positions = older.to(self.device)
             text = AttentionMetadata.of_text(positions)
             self.step.store(0, tokens, self.step.inputs(hidden), text)

@@ -1,4 +1,7 @@
-"""Collecting what the rows have gained since a head last ran for them."""
+"""Collecting what the rows have gained since a head last ran for them.
+
+What is collected counts as `observed`.
+"""
 
 from collections.abc import Iterator, Mapping
 
@@ -11,22 +14,20 @@ from mtp.draft.step import MAX_GRAPHED_ENTRIES, Entries
 _PIECE = 1024  # entries, with padding
 
 
-def older_entries(rows: Mapping[int, Text]) -> Iterator[Entries]:
-    """Yield the starts of long prompts in pieces, which a head need only store.
+def older_entries(rows: Mapping[int, Text], batch: int) -> Iterator[Entries]:
+    """Yield the starts of long prompts in pieces, until the rest is small when padded to `batch`.
 
-    Padded to the longest at once, a batch of them would take hundreds of megabytes.
+    A head need only store them. At once, they would take hundreds of megabytes.
     """
-    width = max(_PIECE // (max(rows) + 1), MAX_GRAPHED_ENTRIES)
-    while spans := {
-        number: range(row.observed, row.observed + width)
-        for number, row in rows.items()
-        if row.observed + width < len(row.states)
-    }:
-        yield _take(rows, spans, max(spans) + 1)
+    most = max(_PIECE // batch, MAX_GRAPHED_ENTRIES)
+    while long := {n: row for n, row in rows.items() if len(row.states) - row.observed > most}:
+        width = max(_PIECE // (max(long) + 1), most)
+        spans = {n: range(row.observed, len(row.states) - 1)[:width] for n, row in long.items()}
+        yield _take(rows, spans, max(long) + 1)
 
 
 def unread_entries(rows: Mapping[int, Text], batch: int, layers: int = 1) -> Entries:
-    """Return all the rest."""
+    """Return every entry that the head lacks, and at least each row's newest."""
     spans = {}
     for number, row in rows.items():
         # A row with nothing new drafts from its newest entry again. In further layers the

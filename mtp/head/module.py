@@ -101,7 +101,8 @@ class Head(nn.Module):
 
         Entry `i` holds `t[i+1]` and `h[i]`: nothing is shifted, and no state is kept.
         `attention_mask` [batch, seq] is zero at padding. `positions` default to counting the
-        entries that aren't padding. A `layer` past the last one reuses the last.
+        entries that aren't padding. A `layer` past the last one reuses the last. `inputs_embeds`
+        [batch, seq, H] may replace the token ids.
         """
         if base_hidden is None or (next_token_ids is None) == (inputs_embeds is None):
             raise ValueError("give base_hidden, and one of next_token_ids and inputs_embeds")
@@ -174,7 +175,10 @@ class Head(nn.Module):
         commit_message: str | None = None,
         create_pr: bool = False,
     ) -> str:
-        """Upload the head and a card, with no local path in them. Return the commit's address."""
+        """Upload the head and a card, with no local path in them. Return the commit's address.
+
+        The options are those of transformers' `push_to_hub`.
+        """
         return push_head(
             self.config,
             self.state_dict(),

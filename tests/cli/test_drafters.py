@@ -142,12 +142,16 @@ def test_a_drafter_in_the_models_place_is_told_where_it_goes(run, method):
 
 @pytest.mark.parametrize(
     "words",
-    ["serve --port PORT", "eval", "vllm-config"]
-    + [f"{command} --out OUT" for command in ("train", "train --dry-run", "bundle")],
+    [
+        *("serve eagle3 --port PORT", "eval eagle3", "vllm-config eagle3"),
+        *("vllm-config eagle3 --head dflash", "bundle eagle3 --out OUT"),
+        *("train eagle3 --out OUT", "train eagle3 --dry-run --out OUT"),
+        "graft deep eagle3 --out OUT",
+    ],
 )
 def test_the_other_commands_tell_it_too(run, tmp_path, words):
     if words.startswith("serve"):
         pytest.importorskip("prometheus_client", reason="needs the serve extra")
     values = {"OUT": tmp_path / "out", "PORT": free_port()}
-    command, *options = (values.get(word, word) for word in words.split())
-    assert "give it to --head" in run(command, "eagle3", *options, status=1).err
+    notes = run(*(values.get(word, word) for word in words.split()), status=1).err
+    assert "give it to --head" in notes
