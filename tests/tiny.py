@@ -59,6 +59,13 @@ def head_tensors(layers=1, seed=1, inner=INNER):
     return tensors
 
 
+def fill_zero_routers(model):
+    """Older transformers leave ERNIE's at zero, so all experts would tie."""
+    for name, weight in model.named_parameters():
+        if name.endswith("gate.weight") and not weight.any():
+            weight.data.normal_(std=0.1, generator=torch.Generator().manual_seed(0))
+
+
 def save_ernie(folder, *, tied=True, rope=None, sizes=None):
     """Write a tiny ERNIE checkpoint with its head, and return all of its tensors."""
     torch.manual_seed(0)
@@ -73,9 +80,7 @@ def save_ernie(folder, *, tied=True, rope=None, sizes=None):
     )
     model = Ernie4_5_MoeForCausalLM(config)
     model.model.norm.weight.data.uniform_(0.5, 1.5)
-    for name, weight in model.named_parameters():
-        if name.endswith("gate.weight") and not weight.any():  # In 5.17, so all experts would tie.
-            weight.data.normal_(std=0.1, generator=torch.Generator().manual_seed(0))
+    fill_zero_routers(model)
     model.save_pretrained(folder)
     tensors = load_file(folder / "model.safetensors") | head_tensors(inner=config.intermediate_size)
     tensors = {name: tensor.clone() for name, tensor in tensors.items()}

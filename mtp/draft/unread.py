@@ -46,7 +46,8 @@ def _take(rows: Mapping[int, Text], spans: Mapping[int, range], batch: int) -> E
     for n, span in spans.items():
         row, count = rows[n], len(span)
         end = span.stop + len(row.tokens) - len(row.states)  # The states may begin later.
-        table[:, n, -count:], row.observed = (row.tokens[end - count : end], span), span.stop
+        table[:, n, -count:] = row.tokens[end - count : end], span
+        row.observed = span.stop
         if batch > 1:
             hidden[n, -count:] = states[n]
     return Entries(torch.from_numpy(table[0]), hidden, torch.from_numpy(table[1]))

@@ -23,7 +23,8 @@ _OVERRIDDEN = (
 
 class Models:
     def __init__(self, spec: ModelSpec, may_be_narrow: bool = True) -> None:
-        self.spec, narrow = spec, load_narrow(spec) if may_be_narrow else None
+        with expecting_a_model(spec):
+            self.spec, narrow = spec, load_narrow(spec) if may_be_narrow else None
         self.is_narrow = narrow is not None
         self.ours, self.tokenizer = _for_commands(narrow) if narrow else load_base(spec)
         # The method whose text ours should be. A quantised model's own forward has transformers'
@@ -47,8 +48,7 @@ class Models:
 
 def load_narrow(spec: ModelSpec) -> Loaded | None:
     """The base's own runtime makes the check, so that its first call needn't."""
-    with expecting_a_model(spec):
-        return load_if_fused(spec, lambda base: runtime_for(base).obstacle(base) is None)
+    return load_if_fused(spec, lambda base: runtime_for(base).obstacle(base) is None)
 
 
 def load_base(spec: ModelSpec) -> Loaded:

@@ -2,7 +2,6 @@ import json
 import os
 import re
 import shlex
-import socket
 import subprocess
 import sys
 from dataclasses import replace
@@ -16,6 +15,7 @@ from mtp.cli.main import main
 from mtp.train.distributed import own_device
 from mtp.train.run.report import Invocation, model_card
 from tests import tiny
+from tests.server.client import free_port
 from tests.train.runs import short_model, train_tiny, weights, write_lines
 
 
@@ -123,8 +123,7 @@ def test_a_cpu_reads_16_bit_weights_as_stored_unless_the_run_began_in_fp32(model
 def test_two_processes_train_the_same_head_as_one(model, tmp_path):
     pytest.importorskip("accelerate")
     command = ["train", str(model), "--device", "cpu", "--tokens", "13000", "--epochs", "1"]
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     # Without MPI, --multi_gpu is how accelerate starts several processes, on CPUs too.
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu"]
     launch += ["--num_processes=2", "--main_process_ip=127.0.0.1", f"--main_process_port={port}"]

@@ -17,7 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import mtp
 from mtp.cli.main import main
-from tests.tiny import VOCAB, byte_tokenizer, edit_json, load_base, write_tensors
+from tests.tiny import VOCAB, byte_tokenizer, edit_json, fill_zero_routers, load_base, write_tensors
 from tests.vllm_plugin.plain_lookup import chosen
 
 HIDDEN, THETA, LENGTH = 128, 500.0, 512
@@ -125,9 +125,8 @@ def plant(folder, family, noise=0.0005, **settings):
     rope = {"rope_type": "default", "rope_theta": THETA}
     config = AutoConfig.for_model(**_SHAPE | _FAMILIES[family][0] | settings, rope_parameters=rope)
     model = AutoModelForCausalLM.from_config(config).requires_grad_(False)
+    fill_zero_routers(model)
     for name, parameter in model.named_parameters():
-        if name.endswith("gate.weight") and not parameter.any():  # All experts would tie.
-            parameter.normal_(std=0.1, generator=torch.Generator().manual_seed(0))
         if "norm" in name:
             parameter.uniform_(0.5 - centre, 1.5 - centre)
         elif name.endswith("_proj.bias"):
